@@ -1,0 +1,130 @@
+#include "core/cuts.h"
+
+#include <map>
+
+namespace ddpsync {
+namespace {
+
+// A tensor that must have the batch's number of cycles, or one.
+struct Claim {
+  Leaf* leaf;
+  int64_t dim, cycles;
+};
+using Claims = c10::SmallVector<Claim, 16>;
+
+std::string skip_hint(const Tree& tree, const Leaf& leaf) {
+  return "If it has no recycling dimension, add " + tree.name(leaf.node) + " to skip=.";
+}
+
+// The number of cycles that the claims agree on.
+int64_t agreed_cycles(const Tree& tree, const Claims& claims, const Rules& rules) {
+  const bool may_mix = std::any_of(claims.begin(), claims.end(), [&](const Claim& claim) {
+    return rules.full > 1 && claim.cycles == rules.full;
+  });
+  const auto counts = [&](const Claim& claim) {
+    return claim.cycles != 1 && !(may_mix && claim.cycles == rules.keep && rules.keep < rules.full);
+  };
+  const auto first = std::find_if(claims.begin(), claims.end(), counts);
+  if (first == claims.end()) return 1;
+  const auto differs_from = [&](int64_t cycles) {
+    return std::find_if(first, claims.end(), [&](const Claim& claim) {
+      return counts(claim) && claim.cycles != cycles;
+    });
+  };
+  if (differs_from(first->cycles) == claims.end()) return first->cycles;
+
+  // Blame a leaf that departs from the spec's length, or else from the majority.
+  std::map<int64_t, size_t> votes;
+  for (const Claim& claim : claims) votes[claim.cycles] += counts(claim);
+  const Claim* usual = first;
+  for (const Claim& claim : claims) {
+    if (may_mix ? claim.cycles == rules.full : votes[claim.cycles] > votes[usual->cycles])
+      usual = &claim;
+  }
+  const Claim& odd = *differs_from(usual->cycles);
+  fail("leaf ", tree.name(odd.leaf->node), " of shape ", odd.leaf->tensor->sizes(), " has size ",
+       odd.cycles, " in dim ", rules.dim, ", but ", tree.name(usual->leaf->node), " has ",
+       usual->cycles, " cycles. ", skip_hint(tree, *odd.leaf));
+}
+
+int64_t shared_leading_size(const Claims& claims, int64_t cycles) {
+  int64_t size = -1;
+  for (const Claim& claim : claims) {
+    if (claim.cycles == 1 && cycles > 1) continue;
+    const int64_t leading = claim.leaf->tensor->sizes()[0];
+    if (claim.dim == 0 || (size >= 0 && leading != size)) return -1;
+    size = leading;
+  }
+  return size;
+}
+
+}  // namespace
+
+Deferred* Deferred::from(py::handle leaf) {
+  return Py_TYPE(leaf.ptr()) == type ? leaf.cast<Deferred*>() : nullptr;
+}
+
+Cuts::Cuts(Tree& tree, const Rules& rules) {
+  leaves.reserve(tree.size());
+  for (int i = 0; i < tree.size(); ++i) {
+    const py::handle value = tree[i].value;
+    if (is_tensor(value)) {
+      leaves.push_back({i, &THPVariable_Unpack(value.ptr()), nullptr, std::nullopt, false});
+    } else if (Deferred* deferred = Deferred::from(value)) {
+      deferred->reached = true;
+      leaves.push_back({i, &deferred->source.tensor, deferred, std::nullopt, false});
+    }
+  }
+  if (rules.keep == 0) return;
+
+  Claims claims, properties;
+  claims.reserve(leaves.size());
+  for (Leaf& leaf : leaves) {
+    if (tree[leaf.node].skipped) continue;
+    const at::Tensor& tensor = *leaf.tensor;
+    if (tensor.is_nested() || tensor.layout() != at::kStrided) {
+      fail("leaf ", tree.name(leaf.node), " is a sparse or nested tensor, which cannot be sliced. ",
+           skip_hint(tree, leaf));
+    }
+    leaf.is_static = true;
+    const bool is_property = rules.properties && tree.is_under(leaf.node, rules.properties);
+    const int64_t rank = tensor.dim();
+    const int64_t dim = rules.dim < 0 ? rules.dim + rank : rules.dim;
+    if (dim >= 0 && dim < rank) {
+      (is_property ? properties : claims).push_back({&leaf, dim, tensor.sizes()[dim]});
+    } else if (rank > 0 && !is_property) {
+      fail("leaf ", tree.name(leaf.node), " of shape ", tensor.sizes(), " has no dim ", rules.dim,
+           ". ", skip_hint(tree, leaf));
+    }
+  }
+  if (claims.empty()) {
+    fail(
+        "the batch holds no tensors to trim. Pass a tree of tensors (mappings, lists, tuples, "
+        "dataclasses) with a recycling dimension, and check that skip= does not cover them all.");
+  }
+
+  cycles = agreed_cycles(tree, claims, rules);
+  for (const Claim& claim : claims) {
+    if (claim.cycles != cycles) continue;
+    if (cycles < rules.keep) {
+      fail("leaf ", tree.name(claim.leaf->node), " of shape ", claim.leaf->tensor->sizes(),
+           " holds ", cycles, " cycles in dim ", rules.dim, ", but ", rules.keep,
+           " are to be kept. Build every "
+           "cycle or lower the count; if a loader has already trimmed the batch (as "
+           "OpenFoldDataLoader does), replace that loader.");
+    }
+    device = claim.leaf->tensor->device();
+    break;
+  }
+  batch_size = shared_leading_size(claims, cycles);
+  for (const Claim& claim : properties) {
+    if (claim.cycles == cycles || (claim.cycles == rules.full && rules.full > 0))
+      claims.push_back(claim);
+  }
+  for (const Claim& claim : claims) {
+    claim.leaf->is_static = claim.cycles == 1;
+    claim.leaf->cut = Cut{claim.dim, std::min(claim.cycles, rules.keep)};
+  }
+}
+
+}  // namespace ddpsync

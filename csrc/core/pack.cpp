@@ -1,0 +1,242 @@
+#include "core/pack.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <algorithm>
+
+#include "core/gpu.h"
+#include "core/host_memory.h"
+
+namespace ddpsync {
+namespace {
+
+// The job that copies a plain tensor, if Note [Cycle-major copy] covers its strides.
+std::optional<CopyJob> job_for(const at::Tensor& tensor, std::optional<Cut> cut, std::byte* to) {
+  const int64_t width = tensor.element_size();
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  CopyJob job = plain_copy(bytes_of(tensor), to, width);
+  job.readable = tensor.storage().nbytes() - tensor.storage_offset() * width;
+  for (int64_t dim = tensor.dim() - 1; dim >= 0; --dim) {
+    if (sizes[dim] == 1 || (cut && dim == cut->dim)) continue;
+    const int64_t stride = strides[dim] * width;
+    if (job.rows == 1 && stride == job.unit) {
+      job.unit *= sizes[dim];
+    } else if (job.rows == 1 || stride == job.rows * job.row_stride) {
+      if (job.rows == 1) job.row_stride = stride;
+      job.rows *= sizes[dim];
+    } else {
+      return std::nullopt;
+    }
+  }
+  job.plane_stride = job.rows * job.unit;
+  if (cut) {
+    job.cycles = cut->keep;
+    job.cycle_stride = strides[cut->dim] * width;
+  }
+  return job;
+}
+
+// The job that copies a whole source that is not a stack.
+std::optional<CopyJob> job_for(const Source& source, std::byte* to) {
+  const at::Tensor& tensor = source.tensor;
+  if (!source.cut && tensor.is_non_overlapping_and_dense()) {
+    return plain_copy(bytes_of(tensor), to, tensor.nbytes());
+  }
+  const std::optional<CopyJob> job = job_for(tensor, source.cut, to);
+  const bool is_packed = job && job->rows == 1 && job->cycle_stride == job->unit;
+  return is_packed ? plain_copy(job->from, to, job->bytes()) : job;
+}
+
+void copy_through_aten(const at::Tensor& tensor, std::optional<Cut> cut, std::byte* to,
+                       at::IntArrayRef strides) {
+  const at::Tensor kept = cut ? tensor.narrow(cut->dim, 0, cut->keep) : tensor;
+  at::from_blob(to, kept.sizes(), strides, kept.options()).copy_(kept);
+}
+
+// Note [Upload]
+// The kernel reads host memory over the bus: pinned leaves where they lie, the others from one
+// pinned buffer that holds only their kept cycles. It runs on a side stream and we wait for it, so
+// the caller may reuse its memory at once, yet never waits for kernels that it has queued.
+void upload(const std::vector<Source>& sources, const std::vector<size_t>& chosen,
+            at::Device device, std::vector<at::Tensor>& results) {
+  gpu::SideStream side(device);
+  Copies copies;
+  std::vector<Source> pageable;
+  std::vector<std::byte*> targets;
+  Arrangement arrangement;
+  for (const size_t i : chosen) {
+    const Source& source = sources[i];
+    Layout layout = source.layout();
+    results[i] = allocate(layout, device);
+    side.hand_over(results[i]);
+    if (layout.bytes() == 0) continue;
+    auto job = source.samples.empty() ? job_for(source, bytes_of(results[i])) : std::nullopt;
+    if (job && (job->from = gpu::address_on_device(job->from))) {
+      copies.add(*job);
+    } else {
+      pageable.push_back(source);
+      targets.push_back(bytes_of(results[i]));
+      arrangement.append(std::move(layout));
+    }
+  }
+  at::Tensor staging;
+  if (!pageable.empty()) {
+    staging = at::empty({arrangement.bytes}, at::TensorOptions(at::kByte).pinned_memory(true));
+    arrangement.fill(pageable, bytes_of(staging));
+    const std::byte* staged = gpu::address_on_device(bytes_of(staging));
+    TORCH_CHECK(staged, "pinned memory is not mapped on ", device);
+    for (size_t i = 0; i < targets.size(); ++i) {
+      copies.add(
+          plain_copy(staged + arrangement.offsets[i], targets[i], arrangement.layouts[i].bytes()));
+    }
+  }
+  copies.run(device);
+  side.wait();
+}
+
+}  // namespace
+
+bool is_plain(const at::Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kPlain({Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA,
+                                        Key::AutocastCPU, Key::AutocastCUDA, Key::ADInplaceOrView});
+  if ((tensor.key_set() | kPlain) != kPlain) return false;
+  // FSDP and others free a tensor's storage and keep the tensor.
+  if (tensor.numel() > 0 && tensor.storage().nbytes() == 0) return false;
+  if (!tensor.unsafeGetTensorImpl()->autograd_meta()) return true;
+  return !tensor.requires_grad() && !tensor._fw_grad(/*level=*/0).defined();
+}
+
+bool may_bypass_dispatcher() {
+  const auto included = c10::impl::tls_local_dispatch_key_set().included_;
+  return (included | c10::default_included_set) == c10::default_included_set;
+}
+
+int64_t Layout::bytes() const {
+  return c10::multiply_integers(sizes) * static_cast<int64_t>(c10::elementSize(dtype));
+}
+
+Layout Source::layout() const {
+  Layout layout{c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides()),
+                tensor.scalar_type()};
+  if (!cut && samples.empty() && tensor.is_non_overlapping_and_dense()) return layout;
+  int64_t stride = 1;
+  for (int64_t dim = tensor.dim() - 1; dim >= 0; --dim) {
+    if (cut && dim == cut->dim) continue;
+    layout.strides[dim] = stride;
+    stride *= std::max<int64_t>(layout.sizes[dim], 1);
+  }
+  if (cut) {
+    layout.sizes[cut->dim] = cut->keep;
+    layout.strides[cut->dim] = stride;
+  }
+  return layout;
+}
+
+void Copies::add(const Source& source, const Layout& layout, std::byte* to) {
+  if (layout.bytes() == 0) return;
+  if (source.samples.empty()) {
+    if (const auto job = job_for(source, to)) return add(*job);
+    return copy_through_aten(source.tensor, source.cut, to, layout.strides);
+  }
+  const int64_t width = source.tensor.element_size();
+  std::optional<Cut> cut = source.cut;
+  if (cut) --cut->dim;  // a sample lacks the batch dimension
+  for (int64_t i = 0; i < layout.sizes[0]; ++i, to += layout.strides[0] * width) {
+    const bool cuts_samples = cut && cut->dim < 0;
+    if (auto job = job_for(source.samples[i], cuts_samples ? std::nullopt : cut, to)) {
+      if (cut) job->plane_stride = layout.strides[source.cut->dim] * width;
+      add(*job);
+    } else {
+      copy_through_aten(source.samples[i], cuts_samples ? std::nullopt : cut, to,
+                        at::IntArrayRef(layout.strides).slice(1));
+    }
+  }
+}
+
+void Copies::run(at::Device device) {
+  if (device.is_cuda()) return gpu::copy(jobs_, device);
+  constexpr int64_t kBytesPerTask = 256 << 10;
+  int64_t total = 0;
+  for (const CopyJob& job : jobs_) total += job.bytes();
+  if (total < 4 * kBytesPerTask || at::get_num_threads() == 1) {
+    for (const CopyJob& job : jobs_) copy_on_cpu(job);
+    return;
+  }
+  std::vector<CopyJob> pieces;
+  for (const CopyJob& job : jobs_) split(job, kBytesPerTask, pieces);
+  std::vector<int64_t> starts(pieces.size());
+  for (size_t i = 1; i < pieces.size(); ++i) starts[i] = starts[i - 1] + pieces[i - 1].bytes();
+  // Threads share out bytes, not pieces, as leaves differ in size by orders of magnitude.
+  at::parallel_for(0, total, kBytesPerTask, [&](int64_t begin, int64_t end) {
+    size_t i = std::lower_bound(starts.begin(), starts.end(), begin) - starts.begin();
+    for (; i < pieces.size() && starts[i] < end; ++i) copy_on_cpu(pieces[i]);
+  });
+}
+
+void Arrangement::append(Layout layout) {
+  constexpr int64_t kAlignment = 64;  // as torch's own allocator gives
+  offsets.push_back(bytes);
+  bytes += (layout.bytes() + kAlignment - 1) / kAlignment * kAlignment;
+  layouts.push_back(std::move(layout));
+}
+
+void Arrangement::fill(const std::vector<Source>& sources, std::byte* buffer) const {
+  Copies copies;
+  for (size_t i = 0; i < sources.size(); ++i)
+    copies.add(sources[i], layouts[i], buffer + offsets[i]);
+  copies.run(at::kCPU);
+}
+
+at::Tensor allocate(const Layout& layout, at::Device device) {
+  if (!can_pack(device, device)) {
+    return at::empty_strided(layout.sizes, layout.strides,
+                             at::TensorOptions(layout.dtype).device(device));
+  }
+  // The dispatcher would cost more than the allocation. CUDA callers hold a device guard.
+  const c10::DispatchKeySet keys(device.is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA);
+  at::Allocator* allocator = device.is_cpu() ? host_allocator() : gpu::allocator();
+  return at::detail::empty_strided_generic(layout.sizes, layout.strides, allocator, keys,
+                                           layout.dtype);
+}
+
+bool can_pack(at::Device from, at::Device to) {
+  if (to.is_cpu()) return from.is_cpu();
+  return gpu::kHasKernel && to.is_cuda() && (from.is_cpu() || from == to);
+}
+
+std::vector<at::Tensor> pack(const std::vector<Source>& sources, std::optional<at::Device> device) {
+  std::vector<at::Tensor> results(sources.size());
+  for (size_t first = 0; first < sources.size(); ++first) {
+    if (results[first].defined()) continue;
+    const at::Device from = sources[first].tensor.device();
+    const at::Device to = device.value_or(from);
+    std::vector<size_t> chosen;
+    for (size_t i = first; i < sources.size(); ++i) {
+      if (sources[i].tensor.device() == from) chosen.push_back(i);
+    }
+    const c10::DeviceGuard guard(to);
+    if (from != to) {
+      upload(sources, chosen, to, results);
+      continue;
+    }
+    Copies copies;
+    for (const size_t i : chosen) {
+      const Layout layout = sources[i].layout();
+      results[i] = allocate(layout, to);
+      copies.add(sources[i], layout, bytes_of(results[i]));
+    }
+    copies.run(to);
+  }
+  if (!device || device->is_cpu()) size_host_reserve(results);
+  return results;
+}
+
+}  // namespace ddpsync

@@ -1,0 +1,81 @@
+// Copies many tensors at once into cycle-major memory. See Note [Cycle-major copy].
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/DimVector.h>
+
+#include <optional>
+#include <vector>
+
+#include "copy/job.h"
+
+namespace ddpsync {
+
+// The leading `keep` entries of dimension `dim`.
+struct Cut {
+  int64_t dim, keep;
+};
+
+// Whether a tensor is fully described by its bytes, sizes and strides, on the CPU or a CUDA device.
+bool is_plain(const at::Tensor& tensor);
+
+// Whether no tracer, functorch transform or dispatch mode expects to see our operations.
+bool may_bypass_dispatcher();
+
+struct Layout {
+  c10::DimVector sizes, strides;
+  at::ScalarType dtype;
+
+  int64_t bytes() const;
+};
+
+// A tensor that is yet to be copied: a plain tensor or a stack of them, whole or cut.
+struct Source {
+  at::Tensor tensor;                // of a stack, only the shape, dtype and device count
+  std::vector<at::Tensor> samples;  // of a stack
+  std::optional<Cut> cut;
+
+  // Cycle-major if it is cut. Otherwise a dense tensor keeps its strides, such as channels-last.
+  Layout layout() const;
+};
+
+// Copies within one device that run together: over ATen's threads, or as one kernel.
+class Copies {
+ public:
+  void add(const Source& source, const Layout& layout, std::byte* to);
+  void add(const CopyJob& job) { jobs_.push_back(job); }
+  void run(at::Device device);
+
+ private:
+  std::vector<CopyJob> jobs_;
+};
+
+// Whether `pack` can take a plain tensor from one device to the other.
+bool can_pack(at::Device from, at::Device to);
+
+// Returns one independent tensor a source, on `device` or else on the source's own.
+std::vector<at::Tensor> pack(const std::vector<Source>& sources, std::optional<at::Device> device);
+
+at::Tensor allocate(const Layout& layout, at::Device device);
+
+inline std::byte* bytes_of(const at::Tensor& tensor) {
+  return static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr()));
+}
+
+// A dense tensor's memory as a vector of bytes.
+inline at::Tensor flat_bytes(const at::Tensor& dense) {
+  return dense.as_strided({dense.numel()}, {1}).view(at::kByte);
+}
+
+// Places sources one after another in a buffer.
+struct Arrangement {
+  std::vector<Layout> layouts;
+  std::vector<int64_t> offsets;
+  int64_t bytes = 0;
+
+  void append(Layout layout);
+  // Copies host `sources`, which are in the order of the layouts, to their places.
+  void fill(const std::vector<Source>& sources, std::byte* buffer) const;
+};
+
+}  // namespace ddpsync

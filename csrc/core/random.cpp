@@ -1,0 +1,49 @@
+// Random numbers whose streams are stored formats: they depend on no library and must not change.
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <numeric>
+
+namespace py = pybind11;
+
+namespace ddpsync {
+namespace {
+
+// Entry `index` of the SplitMix64 stream that starts at `key`.
+uint64_t random_bits(uint64_t key, uint64_t index) {
+  uint64_t bits = key + (index + 1) * 0x9e3779b97f4a7c15;
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
+  return bits ^ (bits >> 31);
+}
+
+// Fisher and Yates's shuffle of 0..count-1, inside out.
+template <class Index>
+void fill_permutation(Index* values, uint64_t count, uint64_t key) {
+  for (uint64_t i = 0; i < count; ++i) {
+    const auto other = static_cast<uint64_t>(__uint128_t{random_bits(key, i)} * (i + 1) >> 64);
+    values[i] = static_cast<Index>(i);
+    std::swap(values[i], values[other]);
+  }
+}
+
+void permute(const py::buffer& out, uint64_t key) {
+  const py::buffer_info array = out.request(/*writable=*/true);
+  if (array.ndim != 1 || array.strides[0] != array.itemsize ||
+      (array.itemsize != 4 && array.itemsize != 8)) {
+    throw py::type_error("expected a contiguous int32 or int64 vector");
+  }
+  const py::gil_scoped_release unlocked;
+  if (array.itemsize == 4)
+    return fill_permutation(static_cast<int32_t*>(array.ptr), array.size, key);
+  fill_permutation(static_cast<int64_t*>(array.ptr), array.size, key);
+}
+
+}  // namespace
+
+void bind_random(py::module_& module) {
+  module.def("random_bits", &random_bits);
+  module.def("fill_permutation", &permute);
+}
+
+}  // namespace ddpsync

@@ -1,0 +1,176 @@
+// Turns the cuts of a batch into views, packed copies or deferred copies.
+#include <ATen/ops/empty_strided.h>
+#include <torch/csrc/Device.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+
+#include "core/cuts.h"
+
+namespace ddpsync {
+namespace {
+
+enum class Mode { kView, kPack, kDefer };
+
+// What Tensor::narrow returns, for a plain tensor, without three trips through the dispatcher.
+at::Tensor make_view(const at::Tensor& base, Cut cut) {
+  using torch::autograd::CreationMeta;
+  c10::DimVector sizes(base.sizes());
+  sizes[cut.dim] = cut.keep;
+  const at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, c10::Storage(base.storage()), base.key_set(), base.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, base.strides(), base.storage_offset());
+  const auto creation = c10::InferenceMode::is_enabled() ? CreationMeta::INFERENCE_MODE
+                        : c10::GradMode::is_enabled()    ? CreationMeta::DEFAULT
+                                                         : CreationMeta::NO_GRAD_MODE;
+  return torch::autograd::as_view(base, view, /*is_bw_differentiable=*/true,
+                                  /*is_fw_differentiable=*/true, nullptr, nullptr, creation);
+}
+
+// Goes through the tensor's Python methods, which autograd and subclasses can see.
+py::object trim_through_aten(py::object tensor, std::optional<Cut> cut, bool copies,
+                             std::optional<at::Device> device) {
+  if (cut) tensor = tensor.attr("narrow")(cut->dim, 0, cut->keep);
+  if (!copies) return tensor;
+  if (cut) tensor = tensor.attr("movedim")(cut->dim, 0);
+  if (cut || !device) {
+    const py::object contiguous = py::module_::import("torch").attr("contiguous_format");
+    tensor = tensor.attr("clone")(py::arg("memory_format") = contiguous);
+  }
+  if (device) tensor = tensor.attr("to")(*device);
+  return cut ? tensor.attr("movedim")(0, cut->dim) : tensor;
+}
+
+// Gives each leaf that changes its replacement.
+void apply(Tree& tree, const Cuts& cuts, Mode mode, std::optional<at::Device> device) {
+  const bool may_bypass = may_bypass_dispatcher();
+  // Where the kernel cannot take host tensors to `device`, they are packed first and moved after.
+  const bool moves_after = device && !can_pack(at::kCPU, *device);
+  std::vector<Source> sources;
+  std::vector<Tree::Node*> targets;
+  for (const Leaf& leaf : cuts.leaves) {
+    Tree::Node& node = tree[leaf.node];
+    const at::Tensor& tensor = *leaf.tensor;
+    const bool moves = device && tensor.device() != *device;
+    const bool is_cut = leaf.cut && !leaf.is_static;
+    const bool copies =
+        moves || leaf.deferred || (mode != Mode::kView && (is_cut || leaf.is_static));
+    if (!copies && !is_cut) continue;
+
+    const bool is_raw = leaf.deferred || (may_bypass && THPVariable_CheckExact(node.value.ptr()) &&
+                                          is_plain(tensor));
+    if (is_raw && !copies) {
+      node.replacement = wrap(make_view(tensor, *leaf.cut));
+    } else if (is_raw &&
+               (tensor.is_cpu() || can_pack(tensor.device(), device.value_or(tensor.device())))) {
+      Source source = leaf.deferred ? leaf.deferred->source : Source{tensor, {}, {}};
+      source.cut = leaf.cut;
+      if (mode == Mode::kDefer && tensor.is_cpu()) {
+        node.replacement = py::cast(Deferred{std::move(source)});
+      } else {
+        sources.push_back(std::move(source));
+        targets.push_back(&node);
+      }
+    } else {
+      node.replacement =
+          trim_through_aten(node.value, leaf.cut, copies, moves ? device : std::nullopt);
+    }
+  }
+  if (sources.empty()) return;
+
+  std::vector<at::Tensor> packed;
+  {
+    const py::gil_scoped_release unlocked;
+    packed = pack(sources, moves_after ? std::nullopt : device);
+    for (size_t i = 0; moves_after && i < packed.size(); ++i) {
+      packed[i] = packed[i].to(*device, packed[i].scalar_type());
+    }
+  }
+  for (size_t i = 0; i < packed.size(); ++i) targets[i]->replacement = wrap(std::move(packed[i]));
+}
+
+// A drawn number as a tensor [B, cycles], which the model can slice like every other leaf.
+// Anything else stays as it is.
+py::object property_leaf(py::handle value, const Cuts& cuts, const Rules& rules,
+                         at::Device device) {
+  at::Scalar number;
+  Layout layout{{}, {}, at::kLong};
+  if (PyBool_Check(value.ptr())) {
+    number = value.ptr() == Py_True;
+    layout.dtype = at::kBool;
+  } else if (PyFloat_Check(value.ptr())) {
+    number = PyFloat_AS_DOUBLE(value.ptr());
+    layout.dtype = c10::get_default_dtype_as_scalartype();
+  } else {
+    int overflow = 1;
+    if (PyLong_Check(value.ptr()))
+      number = static_cast<int64_t>(PyLong_AsLongLongAndOverflow(value.ptr(), &overflow));
+    if (overflow) return py::reinterpret_borrow<py::object>(value);
+  }
+
+  // Dimensions of size 1 put the cycles where `dim` looks for them.
+  const bool has_batch = cuts.batch_size >= 0;
+  const int64_t dim = rules.dim < 0 ? has_batch : rules.dim;
+  layout.sizes.assign(dim + (rules.dim < 0 ? -rules.dim : 1), 1);
+  layout.strides.assign(layout.sizes.size(), 1);
+  if (has_batch) layout.sizes[0] = cuts.batch_size;
+  layout.sizes[dim] = rules.keep;
+  layout.strides[dim] = std::max<int64_t>(cuts.batch_size, 1);
+
+  if (device.is_cpu() && layout.dtype == at::kLong && may_bypass_dispatcher()) {
+    at::Tensor tensor = allocate(layout, device);
+    std::fill_n(tensor.mutable_data_ptr<int64_t>(), tensor.numel(), number.toLong());
+    return wrap(std::move(tensor));
+  }
+  const auto options = at::TensorOptions(layout.dtype).device(device);
+  return wrap(std::move(at::empty_strided(layout.sizes, layout.strides, options).fill_(number)));
+}
+
+py::object trim(py::handle batch, int64_t keep, int64_t dim, py::handle skip, py::handle device,
+                int mode, int64_t full, py::handle properties, py::handle drawn) {
+  const Rules rules{dim, keep, full, properties.is_none() ? py::handle() : properties};
+  std::optional<at::Device> target;
+  if (!device.is_none()) target = device.cast<at::Device>();
+  if (!PyTuple_Check(skip.ptr())) throw py::type_error("skip must be a tuple");
+
+  Tree tree(batch, skip);
+  const Cuts cuts(tree, rules);
+  apply(tree, cuts, static_cast<Mode>(mode), target);
+  if (drawn.is_none() || !tree.is_mapping()) return tree.rebuild();
+  if (keep == 0) return tree.rebuild(drawn);
+  py::dict extra;
+  for (auto [name, value] : drawn.cast<py::dict>()) {
+    extra[name] = property_leaf(value, cuts, rules, target.value_or(*cuts.device));
+  }
+  return tree.rebuild(extra);
+}
+
+int64_t count_cycles(py::handle batch, int64_t dim, const py::tuple& skip,
+                     const py::tuple& properties) {
+  Tree tree(batch, skip);
+  return Cuts(tree, {dim, /*keep=*/1, /*full=*/0, properties}).cycles;
+}
+
+// The paths and tensors of a tree.
+py::list named_tensors(py::handle root) {
+  Tree tree(root);
+  py::list found;
+  for (int i = 0; i < tree.size(); ++i) {
+    if (is_tensor(tree[i].value)) found.append(py::make_tuple(tree.path(i), tree[i].value));
+  }
+  return found;
+}
+
+}  // namespace
+
+void bind_trim(py::module_& module) {
+  py::class_<Deferred> deferred(module, "Deferred");
+  deferred.def_readonly("reached", &Deferred::reached);
+  Deferred::type = reinterpret_cast<PyTypeObject*>(deferred.ptr());
+  module.attr("VIEW") = static_cast<int>(Mode::kView);
+  module.attr("PACK") = static_cast<int>(Mode::kPack);
+  module.attr("DEFER") = static_cast<int>(Mode::kDefer);
+  module.def("trim", &trim);
+  module.def("count_cycles", &count_cycles);
+  module.def("named_tensors", &named_tensors);
+}
+
+}  // namespace ddpsync

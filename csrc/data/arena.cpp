@@ -1,0 +1,274 @@
+#include "data/arena.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <cstring>
+#include <utility>
+
+#include "data/forks.h"
+#include "error.h"
+
+namespace ddpsync {
+namespace {
+
+// The user may hold this many whole batches, as for gradient accumulation, at full speed.
+constexpr int64_t kMostHeld = 16;
+// Part of a batch that outlives the rest by this many batches counts as kept.
+constexpr int kKeptAfter = 2;
+// A slab that was less than half full this many times running is replaced by a smaller one.
+constexpr int kShrinkAfter = 16;
+// A slab can grow in place to this many times its first size. Untouched pages cost nothing.
+constexpr int64_t kGrowthRoom = 4;
+
+const int64_t kPage = sysconf(_SC_PAGESIZE);
+
+int64_t whole_pages(int64_t bytes) {
+  return (bytes + kPage - 1) / kPage * kPage;
+}
+
+[[noreturn]] void fail_for_memory(int64_t bytes) {
+  fail("cannot get ", bytes, " bytes of shared memory for a batch (", std::strerror(errno),
+       "). Lower num_workers, prefetch_factor or the batch size, keep fewer batches, or raise the "
+       "limit (ulimit -n, -v or -f).");
+}
+
+// Reserves the pages now, so that a shortage is an error here and not a bus error later.
+void commit(int fd, int64_t offset, int64_t bytes) {
+  while (fallocate(fd, 0, offset, bytes) != 0) {
+    if (errno != EINTR) fail_for_memory(bytes);
+  }
+}
+
+struct Slot {
+  std::atomic<int> busy;
+  int underused;
+  std::atomic<int64_t> size;  // workers look at it before they claim the slot
+  int64_t offset, room;
+
+  void reset() { size = offset = room = underused = 0; }
+};
+
+}  // namespace
+
+struct Arena::Table {
+  std::atomic<int64_t> end;  // of the last slab's room
+
+  Slot& operator[](int64_t slot) { return reinterpret_cast<Slot*>(this + 1)[slot]; }
+};
+
+// One batch's stay in a slab.
+struct Tenancy {
+  std::shared_ptr<Mapping> table, slab;
+  Slot* slot;  // null once it is given back or detached
+  int64_t slot_index;
+  forks::Span span;
+  int users = 1;                                  // the lease and its holds
+  std::vector<std::pair<int64_t, int64_t>> held;  // offset and end, in order
+  bool is_leased = true, has_lost_part = false;
+  int sweeps_since_loss = 0;
+
+  // Frees whatever nobody can see any more.
+  void settle() {
+    if (users == 0) span.end();
+    if (!slab || span.is_inherited() || (slot && users > 0) || span.has_running_child()) return;
+    if (slot) {
+      std::exchange(slot, nullptr)->busy = 0;
+    } else if (!is_leased) {
+      int64_t gap = 0;
+      for (const auto& [offset, end] : held) release(std::exchange(gap, end), offset);
+      release(gap, slab->size);
+    }
+    if (users == 0) slab.reset();
+  }
+
+  void detach() {
+    slot->reset();
+    std::exchange(slot, nullptr)->busy = 0;
+    settle();
+  }
+
+  void release(int64_t begin, int64_t end) const {
+    begin = whole_pages(begin);
+    end -= end % kPage;
+    if (begin < end) madvise(slab->data + begin, end - begin, MADV_REMOVE);
+  }
+};
+
+Mapping::Mapping(int fd, int64_t offset, int64_t size) : offset(offset), size(size) {
+  void* address =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, offset);
+  if (address == MAP_FAILED) fail_for_memory(size);
+  data = static_cast<std::byte*>(address);
+}
+
+Mapping::~Mapping() {
+  munmap(data, size);
+}
+
+Arena::Arena(int64_t in_flight) : Arena(in_flight, memfd_create("ddpsync", MFD_CLOEXEC)) {
+  loader_process_ = getpid();
+  table().end = table_->size;
+}
+
+Arena::Arena(int64_t in_flight, int fd)
+    : in_flight_(in_flight), slots_(2 * (in_flight + kMostHeld) + 8), fd_(fd), slabs_(slots_) {
+  const int64_t bytes = whole_pages(sizeof(Table) + slots_ * sizeof(Slot));
+  if (fd < 0) fail_for_memory(bytes);
+  try {
+    commit(fd, 0, bytes);
+    table_ = std::make_shared<Mapping>(fd, 0, bytes);
+  } catch (const Error&) {
+    close(fd);
+    throw;
+  }
+}
+
+Arena::~Arena() {
+  const std::lock_guard lock(forks::mutex());
+  if (loader_process_ == getpid()) {
+    // A kept batch keeps the file alive, so all else in it has to go explicitly.
+    for (const auto& tenancy : tenancies_) {
+      if (tenancy->slot) tenancy->detach();
+    }
+    for (int64_t slot = 0; slot < slots_; ++slot) release_pages(slot);
+  }
+  tenancies_.clear();
+  close(fd_);
+}
+
+Arena::Table& Arena::table() const {
+  return *reinterpret_cast<Table*>(table_->data);
+}
+
+int64_t Arena::claim(int64_t bytes) {
+  bytes = whole_pages(std::max<int64_t>(bytes, 1));
+  while (true) {
+    // The smallest free slab that fits, or else the one that has to grow least.
+    int64_t best = -1;
+    std::pair<bool, int64_t> best_misfit;
+    for (int64_t slot = 0; slot < slots_; ++slot) {
+      const int64_t size = table()[slot].size;
+      const std::pair misfit(size < bytes, std::abs(size - bytes));
+      if (!table()[slot].busy && (best < 0 || misfit < best_misfit))
+        best = slot, best_misfit = misfit;
+    }
+    if (best < 0) fail("all ", slots_, " slabs of the loader are busy. Please report this.");
+    if (table()[best].busy.exchange(1)) continue;
+    try {
+      make_room(best, bytes);
+    } catch (const Error&) {
+      abandon(best);
+      throw;
+    }
+    return best;
+  }
+}
+
+void Arena::abandon(int64_t slot) {
+  table()[slot].busy = 0;
+}
+
+void Arena::make_room(int64_t index, int64_t bytes) {
+  Slot& slot = table()[index];
+  slot.underused = 2 * bytes < slot.size ? slot.underused + 1 : 0;
+  if (bytes > slot.room || slot.underused > kShrinkAfter) {
+    release_pages(index);
+    slot.room = kGrowthRoom * bytes;
+    slot.offset = table().end.fetch_add(slot.room);
+  }
+  if (bytes > slot.size) {
+    commit(fd_, slot.offset + slot.size, bytes - slot.size);
+    slot.size = bytes;
+  }
+}
+
+void Arena::release_pages(int64_t index) {
+  Slot& slot = table()[index];
+  if (slot.size > 0)
+    fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, slot.offset, slot.size);
+  slot.reset();
+}
+
+std::shared_ptr<Mapping> Arena::slab(int64_t index) {
+  const std::lock_guard lock(forks::mutex());
+  std::shared_ptr<Mapping>& mapping = slabs_.at(index);
+  const Slot& slot = table()[index];
+  if (!mapping || mapping->offset != slot.offset || mapping->size != slot.size) {
+    mapping = std::make_shared<Mapping>(fd_, slot.offset, slot.size);
+  }
+  return mapping;
+}
+
+std::shared_ptr<Lease> Arena::lease(int64_t slot) {
+  const std::lock_guard lock(forks::mutex());
+  auto tenancy = std::make_shared<Tenancy>();
+  tenancy->table = table_;
+  tenancy->slab = slab(slot);
+  tenancy->slot = &table()[slot];
+  tenancy->slot_index = slot;
+  tenancies_.push_back(tenancy);
+  return std::make_shared<Lease>(std::move(tenancy));
+}
+
+void Arena::sweep() {
+  const std::lock_guard lock(forks::mutex());
+  int64_t attached = std::count_if(tenancies_.begin(), tenancies_.end(), [](const auto& tenancy) {
+    return tenancy->slot && !tenancy->is_leased;
+  });
+  for (const auto& tenancy : tenancies_) {
+    tenancy->settle();
+    if (!tenancy->slot || tenancy->is_leased) continue;
+    tenancy->sweeps_since_loss += tenancy->has_lost_part && tenancy->users > 0;
+    if (tenancy->sweeps_since_loss > kKeptAfter || attached > kMostHeld) {
+      slabs_[tenancy->slot_index].reset();
+      tenancy->detach();
+      --attached;
+    }
+  }
+  // A detached batch settles itself, unless it has to wait for a child.
+  const auto is_done = [](const auto& tenancy) {
+    if (tenancy->slot || tenancy->span.has_running_child()) return false;
+    tenancy->settle();
+    return true;
+  };
+  tenancies_.erase(std::remove_if(tenancies_.begin(), tenancies_.end(), is_done), tenancies_.end());
+}
+
+Lease::Lease(std::shared_ptr<Tenancy> tenancy) : tenancy_(std::move(tenancy)) {}
+
+Lease::~Lease() {
+  const std::lock_guard lock(forks::mutex());
+  tenancy_->is_leased = false;
+  --tenancy_->users;
+  tenancy_->settle();
+}
+
+const std::shared_ptr<Mapping>& Lease::slab() const {
+  return tenancy_->slab;
+}
+
+int64_t Lease::slot() const {
+  return tenancy_->slot_index;
+}
+
+Hold Lease::hold(int64_t offset, int64_t size) const {
+  const std::lock_guard lock(forks::mutex());
+  const std::pair range(offset, offset + size);
+  auto& held = tenancy_->held;
+  held.insert(std::upper_bound(held.begin(), held.end(), range), range);
+  ++tenancy_->users;
+  return Hold(tenancy_->slab->data + offset, [tenancy = tenancy_, range](std::byte*) {
+    const std::lock_guard lock(forks::mutex());
+    tenancy->held.erase(std::lower_bound(tenancy->held.begin(), tenancy->held.end(), range));
+    tenancy->has_lost_part = true;
+    --tenancy->users;
+    tenancy->settle();
+  });
+}
+
+}  // namespace ddpsync

@@ -1,0 +1,85 @@
+// Shared memory that carries batches from workers to their loader. Nothing here depends on torch.
+//
+// Note [Slabs]
+// An arena is one memfd, which has no name, ignores the size of /dev/shm and vanishes with its last
+// process. It starts with a table of slots, and each slot names a stretch of the file: a slab.
+//
+//   free --claim, in a worker--> busy --lease, in the loader--> busy --last user gone--> free
+//
+// Workers take whichever slab is free at the moment of writing, so there are only as many slabs as
+// batches in flight. A batch that the user keeps is detached: its slot starts afresh, and each of
+// its tensors returns its own pages to the system when it dies.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+namespace ddpsync {
+
+struct Mapping {
+  Mapping(int fd, int64_t offset, int64_t size);
+  ~Mapping();
+  Mapping(const Mapping&) = delete;
+
+  std::byte* data;
+  const int64_t offset, size;
+};
+
+class Lease;
+
+// Keeps bytes of a slab from being reused. It may be dropped on any thread.
+using Hold = std::shared_ptr<std::byte>;
+
+class Arena {
+ public:
+  // Makes an arena for this many batches in flight. The maker is its loader.
+  explicit Arena(int64_t in_flight);
+  // Takes over a descriptor of an existing arena, in a worker.
+  Arena(int64_t in_flight, int fd);
+  ~Arena();
+  Arena(const Arena&) = delete;
+
+  int fd() const { return fd_; }
+
+  // In a worker: takes a slot with room for `bytes`. `abandon` undoes that.
+  int64_t claim(int64_t bytes);
+  void abandon(int64_t slot);
+  std::shared_ptr<Mapping> slab(int64_t slot);
+
+  // In the loader: holds the whole slab that a worker has filled.
+  std::shared_ptr<Lease> lease(int64_t slot);
+  // In the loader, once a batch: detaches the batches that the user keeps.
+  void sweep();
+
+ private:
+  struct Table;
+  Table& table() const;
+  void make_room(int64_t slot, int64_t bytes);
+  void release_pages(int64_t slot);
+
+  const int64_t in_flight_, slots_;
+  const int fd_;
+  int loader_process_ = 0;
+  std::shared_ptr<Mapping> table_;
+  std::vector<std::shared_ptr<Mapping>> slabs_;  // as this process has them mapped
+  std::vector<std::shared_ptr<struct Tenancy>> tenancies_;
+};
+
+class Lease {
+ public:
+  explicit Lease(std::shared_ptr<Tenancy> tenancy);
+  ~Lease();
+  Lease(const Lease&) = delete;
+
+  const std::shared_ptr<Mapping>& slab() const;
+  int64_t slot() const;
+  // Holds a part of the slab, for as long as the result lives and beyond this lease.
+  Hold hold(int64_t offset, int64_t size) const;
+
+ private:
+  std::shared_ptr<Tenancy> tenancy_;
+};
+
+}  // namespace ddpsync

@@ -1,0 +1,79 @@
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+_Tree = TypeVar("_Tree")
+
+HAS_CUDA_KERNEL: bool
+
+# csrc/core/trim.cpp
+VIEW: int
+PACK: int
+DEFER: int
+
+class Deferred:
+    reached: bool
+
+def trim(
+    batch: _Tree,
+    keep: int,
+    dim: int,
+    skip: tuple[str, ...],
+    device: torch.device | None,
+    mode: int,
+    full: int,
+    properties: tuple[str, ...] | None,
+    drawn: dict[str, Any] | None,
+    /,
+) -> _Tree: ...
+def count_cycles(
+    batch: Any, dim: int, skip: tuple[str, ...], properties: tuple[str, ...], /
+) -> int: ...
+def named_tensors(tree: Any, /) -> list[tuple[str, torch.Tensor]]: ...
+
+# csrc/core/broadcast.cpp
+class CollectiveError(Exception): ...
+
+def broadcast(
+    tree: _Tree,
+    problem: str,
+    group: dist.ProcessGroup | None,
+    root: int,
+    source: int,
+    device: torch.device,
+    /,
+) -> _Tree: ...
+
+# csrc/core/random.cpp
+def random_bits(key: int, index: int, /) -> int: ...
+def fill_permutation(out: Any, key: int, /) -> None: ...
+
+# csrc/data/counters.cpp
+def add_to_counter(counters: Any, index: int, amount: int, /) -> int: ...
+
+# csrc/data/transport.cpp
+def defer_stack(samples: Sequence[Any], /) -> Deferred | None: ...
+def record_on_current_stream(tensors: list[torch.Tensor], device: torch.device, /) -> None: ...
+
+class Slab:
+    address: int
+    size: int
+
+class Lease:
+    slot: int
+    slab: Slab
+    def open_on_host(self, manifest: bytes, /) -> list[torch.Tensor]: ...
+    def open_on_device(self, manifest: bytes, device: torch.device, /) -> list[torch.Tensor]: ...
+
+class Arena:
+    fd: int
+    def __init__(self, in_flight: int, fd: int = ..., /) -> None: ...
+    def lease(self, slot: int, /) -> Lease: ...
+    def sweep(self) -> None: ...
+
+class Cargo:
+    has_other_tensors: bool
+    def take(self, value: object, /) -> int | None: ...
+    def load(self, arena: Arena, /) -> tuple[int, bytes]: ...

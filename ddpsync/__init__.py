@@ -1,0 +1,42 @@
+"""Makes ranks agree on what they share, differ in the rest, and move only what they use."""
+
+from ddpsync.core.distributions import Bernoulli, Broadcast, Choice, Computed, Shuffled, Uniform
+from ddpsync.core.launch import Process, init
+from ddpsync.core.loading import current_properties
+from ddpsync.core.ranks import broadcast
+from ddpsync.core.spec import Spec
+from ddpsync.core.sync import sync_and_trim
+from ddpsync.core.trimming import trim
+from ddpsync.data.cache import SharedCache
+from ddpsync.data.loader import Loader
+from ddpsync.diagnosis.audit import AuditReport, Finding, audit
+from ddpsync.diagnosis.monitor import Monitor
+from ddpsync.diagnosis.report import StepReport
+from ddpsync.errors import BuildError, CommunicationError, DdpsyncError
+
+__version__ = "0.1.0"
+__all__ = [
+    "AuditReport",
+    "Bernoulli",
+    "Broadcast",
+    "BuildError",
+    "Choice",
+    "CommunicationError",
+    "Computed",
+    "DdpsyncError",
+    "Finding",
+    "Loader",
+    "Monitor",
+    "Process",
+    "SharedCache",
+    "Shuffled",
+    "Spec",
+    "StepReport",
+    "Uniform",
+    "audit",
+    "broadcast",
+    "current_properties",
+    "init",
+    "sync_and_trim",
+    "trim",
+]

@@ -1,0 +1,39 @@
+"""Every use of a name that torch does not promise to keep. Each has a test."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import pin_memory as _pin_memory
+
+collate = _collate.collate
+collate_functions = _collate.default_collate_fn_map
+pin_memory = _pin_memory.pin_memory
+
+
+def has_cpu_backend(group: dist.ProcessGroup) -> bool:
+    return any(device.type == "cpu" for device in group._device_types)
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: runs `callback` at its end, after those queued before."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def set_worker_dataset(dataset: Any) -> None:
+    """Changes what `get_worker_info().dataset` returns in this worker."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+
+
+def with_dataset(loader: DataLoader[Any], dataset: Any) -> DataLoader[Any]:
+    """A copy of `loader`, of the same class, that reads `dataset` with workers of its own."""
+    copy = object.__new__(type(loader))
+    vars(copy).update(vars(loader), dataset=dataset, persistent_workers=False, _iterator=None)
+    return copy

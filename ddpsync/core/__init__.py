@@ -1,0 +1,1 @@
+"""Agreeing on a step's properties and trimming a batch to them."""

@@ -1,0 +1,63 @@
+"""Slicing the recycling dimension of a whole batch."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from ddpsync import _C
+from ddpsync.core.arguments import INT64_MAX, Device, as_device, as_integer, as_patterns
+from ddpsync.core.spec import SKIP, Spec
+
+Batch = TypeVar("Batch")
+
+
+def trim(
+    batch: Batch,
+    cycles: int,
+    *,
+    dim: int = -1,
+    skip: Iterable[str] = SKIP,
+    device: Device | None = None,
+    pack: bool = False,
+) -> Batch:
+    """Keeps the first `cycles` entries of `dim` in every tensor whose path is not in `skip`.
+
+    The results are views. `pack=True` and a move to another `device` give cycle-major copies.
+
+    >>> batch = {"msa": torch.zeros(2, 5, 4), "gt_features": {"xyz": torch.zeros(5, 3)}}
+    >>> trimmed = trim(batch, 2, pack=True)
+    >>> trimmed["msa"].shape, trimmed["msa"][..., 1].is_contiguous()
+    (torch.Size([2, 5, 2]), True)
+    """
+    # The usual arguments skip the checking calls, which cost as much as trimming a small tree.
+    if type(cycles) is not int or not 0 < cycles <= INT64_MAX:
+        cycles = as_integer("cycles", cycles, least=1)
+    if dim != -1:
+        dim = as_integer("dim", dim)
+    if type(skip) is not tuple:
+        skip = as_patterns(skip)
+    target = None if device is None else as_device(device)
+    return _C.trim(batch, cycles, dim, skip, target, _C.PACK if pack else _C.VIEW, 0, None, None)
+
+
+def apply_properties(
+    batch: Batch, spec: Spec, values: dict[str, Any], device: torch.device | None, mode: int
+) -> Batch:
+    """Trims to the count among `values`, and writes them all into a mapping batch."""
+    keep = 0
+    if spec.recycles is not None:
+        count = values[spec.recycles]
+        keep = 1 + (
+            count if type(count) is int and 0 <= count < INT64_MAX else spec.as_count(count)
+        )
+    return _C.trim(
+        batch, keep, spec.dim, spec.skip, device, mode, spec.full_cycles, spec.names, values
+    )
+
+
+def rebuild(
+    batch: Batch, device: torch.device | None = None, items: dict[str, Any] | None = None
+) -> Batch:
+    """Trims nothing: moves every tensor to `device`, and writes `items` into the root mapping."""
+    return _C.trim(batch, 0, -1, (), device, _C.VIEW, 0, None, items)

@@ -1,0 +1,1 @@
+"""One batch's way: sampling -> plan -> schedule -> fetch -> transport -> upload -> loader."""

@@ -1,0 +1,127 @@
+"""Builds one batch, in a worker or in the main process: dataset, collate, trim, pack."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import Dataset, default_collate, default_convert
+
+from ddpsync import _C, _torch_private
+from ddpsync.core import loading
+from ddpsync.core.spec import Spec
+from ddpsync.core.trimming import apply_properties, rebuild
+from ddpsync.data.seeding import globals_restored, seed_globals
+from ddpsync.data.transport import Slabs
+
+
+class Ticket(NamedTuple):
+    """All that varies from batch to batch, so that workers need no state of their own."""
+
+    indices: list[Any] | None  # None asks a stream for its next batch
+    step: int | None
+    key: int  # seeds the global generators
+    starts_epoch: int | None = None  # has a stream begin that epoch first
+
+
+@dataclasses.dataclass
+class Fetcher(Dataset[Any]):
+    """The dataset that torch's `DataLoader` sees. It maps a ticket to (size, batch)."""
+
+    dataset: Any
+    batch_size: int | None
+    is_batched: bool
+    drop_last: bool
+    collate_fn: Callable[[Any], Any] | None
+    worker_init_fn: Callable[[int], None] | None
+    spec: Spec | None
+    training: bool
+    slabs: Slabs | None = None  # set if there are workers
+    device: torch.device | None = None  # set only if there are none
+    _stream: Iterator[Any] | None = None
+
+    def start_worker(self, worker: int) -> None:
+        _torch_private.set_worker_dataset(self.dataset)
+        if self.worker_init_fn:
+            self.worker_init_fn(worker)
+
+    def __getitem__(self, ticket: Ticket) -> tuple[int, Any]:
+        if self.slabs:
+            return self._build(ticket)
+        with globals_restored():
+            return self._build(ticket)
+
+    def _build(self, ticket: Ticket) -> tuple[int, Any]:
+        seed_globals(ticket.key)
+        token = loading.current.set(loading.Loading(self.spec, ticket.step, self.training))
+        try:
+            samples = (
+                self._read_stream(ticket) if ticket.indices is None else self._read(ticket.indices)
+            )
+            if samples is None:
+                return 0, None
+            size = len(samples if ticket.indices is None else ticket.indices)
+            batch = self._collate_and_trim(samples if self.is_batched else samples[0], ticket.step)
+            return size, self.slabs.send(batch) if self.slabs else batch
+        finally:
+            loading.current.reset(token)
+
+    def _read(self, indices: list[Any]) -> Any:
+        if self.is_batched and (read_many := getattr(self.dataset, "__getitems__", None)):
+            return read_many(indices)
+        return [self.dataset[index] for index in indices]
+
+    def _read_stream(self, ticket: Ticket) -> list[Any] | None:
+        if ticket.starts_epoch is not None:
+            if hasattr(self.dataset, "set_epoch"):
+                self.dataset.set_epoch(ticket.starts_epoch)
+            self._stream = iter(self.dataset)
+        size = self.batch_size or 1
+        samples = list(itertools.islice(self._stream or (), size))
+        if len(samples) < size:
+            self._stream = None
+        return samples if samples and (len(samples) == size or not self.drop_last) else None
+
+    def _collate_and_trim(self, samples: Any, step: int | None) -> Any:
+        spec = self.spec
+        if spec and (step is None or spec.recycles in spec.broadcast_names):
+            spec = None  # the main process has to learn the count first
+        stacks: list[_C.Deferred] = []
+        if not self.is_batched:
+            batch = (self.collate_fn or default_convert)(samples)
+        elif self.collate_fn in (None, default_collate):
+            batch = _collate_lazily(samples, stacks)
+        else:
+            batch = self.collate_fn(samples)
+        trimmed = self._trim(batch, spec, step)
+        if self.slabs or all(stack.reached for stack in stacks):
+            return trimmed
+        return self._trim(default_collate(samples), spec, step)  # some lay outside the tree
+
+    def _trim(self, batch: Any, spec: Spec | None, step: int | None) -> Any:
+        if spec is None:
+            return batch if self.slabs else rebuild(batch, self.device)
+        values = spec.draw(step or 0, self.training)
+        return apply_properties(
+            batch, spec, values, self.device, _C.DEFER if self.slabs else _C.PACK
+        )
+
+
+def _collate_lazily(samples: Any, stacks: list[_C.Deferred]) -> Any:
+    """`default_collate`, but tensors are stacked later, by the pass that trims and packs them."""
+    functions = _torch_private.collate_functions
+
+    def stack_later(tensors: Any, *, collate_fn_map: Any) -> Any:
+        if (stack := _C.defer_stack(tensors)) is None:
+            return functions[torch.Tensor](tensors, collate_fn_map=functions)
+        stacks.append(stack)
+        return stack
+
+    # Functions that the user has registered expect real tensors from the collation of their parts.
+    is_stock = all(
+        function.__module__ == _torch_private.collate.__module__ for function in functions.values()
+    )
+    return _torch_private.collate(
+        samples, collate_fn_map={**functions, torch.Tensor: stack_later} if is_stock else functions
+    )

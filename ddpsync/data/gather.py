@@ -1,0 +1,74 @@
+"""Puts the ranks' per-sample results back in the sampler's order."""
+
+import array
+from typing import Any
+
+import numpy as np
+import torch
+
+from ddpsync.core.ranks import Ranks
+from ddpsync.core.trimming import rebuild
+from ddpsync.data.plan import Array, Batches
+from ddpsync.errors import DdpsyncError
+
+
+class Receipts:
+    """The place and size of each batch that this rank has received. Filler's place is negative."""
+
+    def __init__(self) -> None:
+        self._places = array.array("q")
+        self._sizes = array.array("q")
+
+    def add(self, place: int, size: int) -> None:
+        self._places.append(place)
+        self._sizes.append(size)
+
+    def gather(self, values: Any, ranks: Ranks) -> Any:
+        offers = ranks.exchange(lambda: (self._places, self._sizes, self._checked(values, ranks)))
+        places, sizes = (np.concatenate([offer[field] for offer in offers]) for field in (0, 1))
+        in_order = np.argsort(places, kind="stable")[(places < 0).sum() :]
+        rows = Batches(np.arange(sizes.sum()), None, np.cumsum(sizes)).select(in_order).indices
+        parts = {
+            rank: offer[2]
+            for rank, offer in zip(ranks.members, offers, strict=True)
+            if len(offer[2])
+        }
+        if not parts:
+            return values
+        if len({_kind(part) for part in parts.values()}) > 1:
+            found = "; ".join(f"rank {rank} has {_kind(part)}" for rank, part in parts.items())
+            raise DdpsyncError(
+                f"gather() needs one kind of values on all ranks: {found}. A list takes any shapes."
+            )
+        return _take(list(parts.values()), rows, getattr(values, "device", None))
+
+    def _checked(self, values: Any, ranks: Ranks) -> Any:
+        is_array = isinstance(values, torch.Tensor | np.ndarray) and values.ndim > 0
+        if not is_array and not isinstance(values, list | tuple):
+            raise DdpsyncError(
+                f"gather() takes a tensor or a list with one entry for each sample, not {values!r}."
+            )
+        if len(values) != sum(self._sizes):
+            raise DdpsyncError(
+                f"gather() got {len(values)} values on rank {ranks.global_rank}, which has "
+                f"received {sum(self._sizes)} samples in {len(self._sizes)} batches. Pass one for "
+                "each sample."
+            )
+        if isinstance(values, torch.Tensor):
+            return values.detach().to("cpu", copy=True)  # a view would be pickled with its base
+        return values if is_array else rebuild(list(values), torch.device("cpu"))
+
+
+def _kind(part: Any) -> str:
+    return (
+        "a list" if isinstance(part, list) else f"{part.dtype} rows of shape {list(part.shape[1:])}"
+    )
+
+
+def _take(parts: list[Any], rows: Array, device: torch.device | None) -> Any:
+    if isinstance(parts[0], torch.Tensor):
+        return torch.cat(parts)[torch.from_numpy(rows)].to(device)
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)[rows]
+    joined = [value for part in parts for value in part]
+    return [joined[row] for row in rows.tolist()]

@@ -1,0 +1,184 @@
+"""What `Monitor` found: a table, a dict, a plot and a verdict."""
+
+import functools
+import os
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from ddpsync.diagnosis.timing import (
+    TIMES,
+    Matrix,
+    critical_path,
+    seconds_per_cycle,
+    waiting_for_others,
+)
+from ddpsync.errors import DdpsyncError
+
+KINDS = ("data", "compute", "straggler", "other")
+# A smaller saving is not worth advice.
+_NOTABLE = 0.05
+
+
+class StepReport:
+    """The same on every rank. It covers the recent steps that all ranks have recorded."""
+
+    def __init__(self, rows: dict[int, Matrix], warmup: int) -> None:
+        common = functools.reduce(np.intersect1d, [each["number"] for each in rows.values()])
+        if len(common) == 0:
+            raise DdpsyncError(
+                "no step was recorded on all ranks (they have "
+                f"{[len(each) for each in rows.values()]}). Loop over monitor.watch(loader) on "
+                "every rank before calling report()."
+            )
+        if common[-1] >= warmup:
+            common = common[common >= warmup]
+        self.ranks = list(rows)
+        self._steps = steps = np.stack(
+            [each[np.isin(each["number"], common)] for each in rows.values()]
+        )
+        self._total: Matrix = np.sum([steps[name] for name in TIMES], axis=0)
+        waiting = waiting_for_others(steps)
+        rest = np.maximum(self._total - steps["data"] - steps["compute"] - waiting, 0)
+        self._parts = dict(
+            zip(KINDS, (steps["data"], steps["compute"], waiting, rest), strict=True)
+        )
+        self._per_cycle = seconds_per_cycle(steps)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, fit for JSON. `fractions` sum to 1; `savings` are shares of step time."""
+        counts, compute = self._steps["count"], self._steps["compute"]
+        return {
+            "steps": self._steps.shape[1],
+            "step_seconds": float(self._total.mean()),
+            "fractions": self._fractions(np.s_[:]),
+            "ranks": [
+                {"rank": rank, "fractions": self._fractions(row)}
+                for row, rank in enumerate(self.ranks)
+            ],
+            "recycling": {
+                "seconds_per_cycle": self._per_cycle,
+                "compute_seconds_by_count": {
+                    int(count): float(compute[counts == count].mean())
+                    for count in np.unique(counts)
+                    if count >= 0
+                },
+                "steps_with_unequal_counts": float((counts != counts[0]).any(axis=0).mean()),
+            },
+            "savings": self._savings(),
+            "verdict": self.verdict,
+        }
+
+    @property
+    def verdict(self) -> str:
+        savings, fractions = self._savings(), self._fractions(np.s_[:])
+        advice = {
+            "faster_loading": (
+                "Loading holds the steps up: more workers, or a cache, would save {:.0%}."
+            ),
+            "shared_counts": (
+                "Ranks recycle different numbers of times: sharing the count with sync_and_trim "
+                "would save {:.0%}."
+            ),
+            "slow_rank": (
+                f"Rank {self.ranks[self._slowest()]} is slower than the others: check its device, "
+                f"its samples and what only it does, to save {{:.0%}}."
+            ),
+            "balanced_steps": (
+                "The slowest rank changes from step to step: evening out the work, as with "
+                "Loader(cost=), would save up to {:.0%}."
+            ),
+        }
+        notable = sorted(
+            (name for name in savings if savings[name] >= _NOTABLE),
+            key=savings.__getitem__,
+            reverse=True,
+        )
+        sentences = [advice[name].format(savings[name]) for name in notable]
+        if not self._steps["compute"].any():
+            sentences.append(
+                "The model was never called: give Monitor the module that the loop calls."
+            )
+        elif fractions["other"] > 0.25:
+            sentences.append(
+                f"{fractions['other']:.0%} goes to the optimizer, communication and the loop's "
+                "own code."
+            )
+        return (
+            " ".join(sentences)
+            or f"Little time is lost: {fractions['compute']:.0%} of a step is compute."
+        )
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Saves a timeline of the last steps for each rank. It needs matplotlib."""
+        try:
+            from ddpsync.diagnosis.plot import save_timeline
+        except ImportError as error:
+            raise DdpsyncError(
+                f"plot() needs matplotlib ({error}). Run `pip install matplotlib`."
+            ) from None
+        save_timeline(
+            path,
+            self.ranks,
+            self._steps,
+            self._parts["straggler"],
+            self._fractions(np.s_[:]),
+            self.verdict,
+        )
+
+    def __str__(self) -> str:
+        summary = self.to_dict()
+        lines = [
+            f"{summary['steps']} steps on {len(self.ranks)} rank(s), "
+            f"{summary['step_seconds'] * 1000:.1f} ms each",
+            f"{'rank':>6}" + "".join(f"{kind:>11}" for kind in KINDS),
+        ]
+        # Of many ranks, those that wait least are the ones that the others wait for.
+        shown = sorted(np.argsort(self._parts["straggler"].sum(axis=1))[:16])
+        rows = [(self.ranks[row], self._fractions(row)) for row in shown]
+        for name, fractions in [*rows, ("all", summary["fractions"])]:
+            lines.append(f"{name:>6}" + "".join(f"{fractions[kind]:>11.1%}" for kind in KINDS))
+        if self._per_cycle is not None:
+            by_count = summary["recycling"]["compute_seconds_by_count"]
+            listed = ", ".join(
+                f"{count}: {seconds * 1000:.1f}" for count, seconds in by_count.items()
+            )
+            lines.append(f"Compute by recycling count, in ms: {listed}")
+        return "\n".join(textwrap.fill(line, 100) for line in [*lines, self.verdict])
+
+    def _fractions(self, rows: Any) -> dict[str, float]:
+        seconds = {kind: float(part[rows].sum()) for kind, part in self._parts.items()}
+        return {kind: part / sum(seconds.values()) for kind, part in seconds.items()}
+
+    def _work(self) -> Matrix:
+        """What each rank does itself. Its logging after one step delays the others in the next."""
+        work: Matrix = self._total - self._parts["straggler"]
+        own_tail = np.maximum(
+            work - sum(self._steps[name] for name in TIMES[:3]) - self._steps["sync"].min(axis=0), 0
+        )
+        return np.asarray(work - own_tail + np.roll(own_tail, 1, axis=1))
+
+    def _slowest(self) -> int:
+        return int((self._work() - self._steps["data"]).sum(axis=1).argmax())
+
+    def _savings(self) -> dict[str, float]:
+        """Removes one cause after another from the measured steps, and times what is left."""
+        steps, syncs = self._steps, self._steps["syncs"].all(axis=0)
+        work = self._work()
+        without = {"faster_loading": work - steps["data"]}
+        surplus = steps["count"] - steps["count"].mean(axis=0)
+        evened = without["shared_counts"] = (
+            without["faster_loading"] - (self._per_cycle or 0) * surplus
+        )
+        lag = evened.mean(axis=1, keepdims=True)
+        is_slowest = np.arange(len(lag))[:, None] == self._slowest()
+        usual = np.median(lag[~is_slowest]) if len(lag) > 1 else lag
+        evened = without["slow_rank"] = evened - is_slowest * np.maximum(lag - usual, 0)
+        without["balanced_steps"] = evened.mean(axis=0, keepdims=True)
+        paths = [critical_path(each, syncs) for each in (work, *without.values())]
+        measured = self._total.sum(axis=1).mean()
+        return {
+            name: max(float((before - after) / measured), 0.0)
+            for name, before, after in zip(without, paths, paths[1:], strict=False)
+        }
