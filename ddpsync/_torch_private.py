@@ -32,6 +32,11 @@ def set_worker_dataset(dataset: Any) -> None:
     object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
+def stop_workers(results: Any) -> None:
+    """Ends the workers of a `DataLoader`'s iterator, even if a traceback refers to it."""
+    results._shutdown_workers()
+
+
 def with_dataset(loader: DataLoader[Any], dataset: Any) -> DataLoader[Any]:
     """A copy of `loader`, of the same class, that reads `dataset` with workers of its own."""
     copy = object.__new__(type(loader))

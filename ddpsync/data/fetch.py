@@ -114,7 +114,7 @@ def _collate_lazily(samples: Any, stacks: list[_C.Deferred]) -> Any:
 
     def stack_later(tensors: Any, *, collate_fn_map: Any) -> Any:
         if (stack := _C.defer_stack(tensors)) is None:
-            return functions[torch.Tensor](tensors, collate_fn_map=functions)
+            return torch.stack(tensors)
         stacks.append(stack)
         return stack
 

@@ -235,7 +235,7 @@ class Loader:
 
     def _workers(self, device: torch.device | None) -> Workers:
         workers = self._persistent or Workers(self._fetcher, self._options, device)
-        if self._options["persistent_workers"]:
+        if workers.is_persistent:
             self._persistent = workers
         return workers
 

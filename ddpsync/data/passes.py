@@ -72,6 +72,8 @@ class Pass:
 
     def close(self) -> None:
         """Stops the workers, unless they are persistent."""
+        if self._deliveries:
+            self._deliveries.close()
         self._deliveries, self._last_of_stream = None, (0, None)
 
     def _end(self) -> None:

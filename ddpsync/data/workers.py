@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ddpsync import _torch_private
 from ddpsync.core.trimming import rebuild
 from ddpsync.data.fetch import Fetcher, Ticket
 from ddpsync.data.transport import Parcel, Slabs
@@ -39,6 +40,7 @@ class Workers:
         self.uploader = (
             Uploader(device) if self.count and device and device.type == "cuda" else None
         )
+        self.is_persistent: bool = options["persistent_workers"]
         self.passes = 0
         self._tickets = _Tickets()
         self._generator = torch.Generator()  # or torch would draw from the global one
@@ -90,6 +92,10 @@ class Deliveries:
             except Exception as error:  # it belongs to the next batch, and must not cost this one
                 self._ahead = error
         return delivery[0], delivery[1]()
+
+    def close(self) -> None:
+        if self._workers.count and not self._workers.is_persistent:
+            _torch_private.stop_workers(self._results)
 
     def _receive(self) -> Delivery:
         workers = self._workers

@@ -16,7 +16,11 @@ from tests.helpers import (
 )
 from tests.world import free_port
 
-REPORT = "import ddpsync; p = ddpsync.init('cpu'); print(p.rank, p.world_size, p.local_rank, p.node_rank, ddpsync.broadcast(p.rank))"
+REPORT = """
+import ddpsync
+p = ddpsync.init("cpu")
+print(p.rank, p.world_size, p.local_rank, p.node_rank, ddpsync.broadcast(p.rank))
+"""
 
 
 def test_one_process_and_an_sbatch_script_without_srun():
@@ -72,7 +76,10 @@ def test_a_missing_group_is_an_error_only_where_others_are_needed(monkeypatch, e
 
 
 def test_importing_starts_neither_cuda_nor_a_framework():
-    script = "import sys, torch, ddpsync; print(torch.cuda.is_initialized(), {'lightning', 'accelerate', 'matplotlib'} & set(sys.modules))"
+    script = """
+import sys, torch, ddpsync
+print(torch.cuda.is_initialized(), {"lightning", "accelerate", "matplotlib"} & set(sys.modules))
+"""
     assert python("-c", script).stdout == "False set()\n"
 
 

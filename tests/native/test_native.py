@@ -1,4 +1,4 @@
-"""The C++ that needs no torch, under AddressSanitizer and UBSan. It includes the kernel's indexing."""
+"""The C++ that needs no torch, the kernel's indexing too, under AddressSanitizer and UBSan."""
 
 import os
 import subprocess

@@ -1,0 +1,175 @@
+import multiprocessing
+import os
+import signal
+import threading
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddpsync import Loader, SharedCache
+from ddpsync.data.records import encode_key
+from tests.helpers import (
+    assert_same,
+    everyone,
+    indices_of,
+    joined,
+    python,
+    refused,
+)
+
+
+@pytest.fixture
+def cache():
+    return SharedCache(f"../any text/{uuid.uuid4()}", max_bytes=1 << 20)
+
+
+def never():
+    raise AssertionError("this should have been a hit")
+
+
+def test_values_come_back_whole_and_may_be_edited(cache):
+    def compute():
+        tensors = [
+            torch.arange(6.0).view(2, 3).T.bfloat16(),
+            torch.tensor(True),
+            torch.empty(0),
+            torch.ones(1, requires_grad=True),
+        ]
+        return {
+            "array": np.arange(6).reshape(2, 3).T,
+            "tensors": tensors,
+            "text": "a",
+            "none": None,
+        }
+
+    for function in (compute, never, never):
+        value = cache.get("key", function)
+        assert_same(value["tensors"], compute()["tensors"])
+        assert value["array"].tolist() == [[0, 3], [1, 4], [2, 5]] and value["none"] is None
+        value["array"] += 1
+        value["tensors"][0].zero_()
+    assert cache.stats()[:3] == (2, 1, 1)
+
+
+def test_compute_may_take_the_key(cache):
+    assert cache.get(3, lambda key: key + 1) == 4 and cache.get(4, lambda offset=1: offset) == 1
+
+
+def test_equal_keys_are_one_key(cache):
+    cache.get((1, "a"), lambda: "first")
+    assert (
+        cache.get((np.int64(1), Path("a")), never)
+        == cache.get([torch.tensor(1), "a"], never)
+        == "first"
+    )
+
+
+keys = st.recursive(
+    st.integers() | st.text() | st.binary() | st.none(), lambda inner: st.tuples(inner, inner)
+)
+
+
+@given(keys, keys)
+def test_different_keys_differ(one, other):
+    assert (encode_key(one) == encode_key(other)) == (one == other)
+
+
+def test_it_fills_and_then_stops(cache):
+    for _ in range(2):
+        assert all(
+            cache.get(key, lambda key: bytes([key]) * 100_000)[-1] == key for key in range(20)
+        )
+    assert len(cache.get("large", lambda: bytes(2 << 20))) == 2 << 20
+    stats = cache.stats()
+    assert (stats.hits, stats.entries) == (10, 10) and 1_000_000 < stats.bytes <= 1 << 20
+
+
+class Cached:
+    def __init__(self, cache):
+        self.cache = cache
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.cache.get(index, os.getpid)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_ranks_and_workers_share_one_copy(process, method):
+    cache = SharedCache(f"shared under {method} {process.device.type}", max_bytes=1 << 20)
+    makers = joined(
+        everyone(indices_of(Loader(Cached(cache), num_workers=1, multiprocessing_context=method)))
+    )
+    assert sorted(cache.get(index, never) for index in range(8)) == sorted(makers)
+    assert sorted(
+        indices_of(Loader(Cached(cache), num_workers=2, shard=False, training=False))
+    ) == sorted(makers)
+    everyone(None)
+    assert cache.stats()[:3] == (32, 8, 8)
+
+
+def test_threads(cache):
+    threads = [
+        threading.Thread(target=lambda: [cache.get(key, lambda key: key) for key in range(100)])
+        for _ in range(4)
+    ]
+    for act in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            act(thread)
+    assert [cache.get(key, never) for key in range(100)] == list(range(100))
+
+
+def test_a_writer_killed_in_mid_write(cache):
+    def die_while_writing():
+        transaction = cache._store().environment.begin(write=True)
+        transaction.put(encode_key("half"), b"written")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    cache.get("before", lambda: 1)
+    writer = multiprocessing.get_context("fork").Process(target=die_while_writing)
+    writer.start()
+    cache.stats()  # keeps the store open, so that it is not simply set up afresh
+    writer.join()
+    assert [cache.get("before", never), cache.get("half", lambda: 2), cache.get("half", never)] == [
+        1,
+        2,
+        2,
+    ]
+
+
+JOB = """
+import os, sys, ddpsync
+cache = ddpsync.SharedCache("features", max_bytes=1 << 20)
+print(cache.get("key", lambda: sys.argv[1]), cache._folder, flush=True)
+if sys.argv[1] == "killed":
+    os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.parametrize(
+    "launch", [{}, {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}]
+)
+def test_runs_share_nothing_and_leave_nothing(launch):
+    SharedCache("features", max_bytes=1 << 20).get("key", lambda: "ours")
+    value, dead = python("-c", JOB, "killed", check=False, **launch).stdout.split()
+    assert value == "killed" and Path(dead).parent.stat().st_mode & 0o077 == 0
+    value, ended = python("-c", JOB, "next", **launch).stdout.split()
+    assert value == "next" and not Path(dead).exists() and not Path(ended).exists()
+
+
+def test_bad_input(cache):
+    with refused("cannot be a cache key"):
+        cache.get(object(), int)
+    with refused("cannot be cached"):
+        cache.get(0, threading.Lock)
+    with refused("max_bytes"):
+        SharedCache("negative", max_bytes=-1)
+    with pytest.raises(ZeroDivisionError):
+        cache.get(0, lambda: 1 / 0)
+    assert cache.get(0, lambda: 5) == 5

@@ -1,0 +1,124 @@
+import contextlib
+import gc
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import default_collate
+
+from ddpsync import _C, Loader
+from ddpsync.data import upload, workers
+from ddpsync.data.transport import Slabs
+from tests.helpers import (
+    SPEC,
+    Cycles,
+    assert_same,
+)
+
+
+@pytest.mark.needs_cuda
+def test_a_slow_consumer_stream_sees_every_batch_whole():
+    dataset, copies = Cycles(40, rows=100_000), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in Loader(dataset, num_workers=2, device="cuda"):
+            torch.cuda._sleep(50_000_000)
+            copies.append(batch["x"].clone())
+        busy = torch.cuda.current_stream().record_event()
+    busy.synchronize()
+    assert_same(copies, [dataset[index]["x"][None] for index in range(40)])
+
+
+@pytest.mark.needs_cuda
+def test_the_host_does_not_wait_for_the_step():
+    batches = iter(Loader(Cycles(60), num_workers=1, spec=SPEC, device="cuda"))
+    for _ in range(40):
+        next(batches)
+    torch.cuda._sleep(4_000_000_000)
+    busy = torch.cuda.current_stream().record_event()
+    next(batches)
+    assert not busy.query()
+    busy.synchronize()
+
+
+class PretendCuda:
+    """Stands in for streams, events and the runtime. A copy ends only when it is waited for."""
+
+    def __init__(self):
+        self.registered, self.registrations = set(), 0
+
+    def cudaHostRegister(self, address, size, flags):
+        assert address not in self.registered
+        self.registered.add(address)
+        self.registrations += 1
+        return 0
+
+    def cudaHostUnregister(self, address):
+        self.registered.remove(address)
+
+    def record_event(self):
+        return self
+
+    def wait_event(self, event):
+        pass
+
+    def query(self):
+        return False
+
+    def synchronize(self):
+        pass
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Runs the uploader's bookkeeping with the CPU as its device."""
+    cuda, start = PretendCuda(), workers.Workers.__init__
+
+    def start_with_uploader(self, fetcher, options, device):
+        start(self, fetcher, options, device)
+        self.uploader = upload.Uploader(device)
+
+    monkeypatch.setattr(workers.Workers, "__init__", start_with_uploader)
+    monkeypatch.setattr(upload, "side_stream", lambda device: cuda)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: cuda)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: cuda)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    yield cuda
+    gc.collect()
+
+
+def test_slabs_are_pinned_once_and_users_get_nothing_inside_them(pretend):
+    dataset = Cycles(100)
+    batches = list(Loader(dataset, num_workers=2, device="cpu"))
+    assert_same(batches, [default_collate([dataset[index]]) for index in range(100)])
+    assert pretend.registrations <= 7 and not pretend.registered
+    assert "memfd:ddpsync" not in Path("/proc/self/maps").read_text()
+
+
+def fail_at_two(samples):
+    return torch.tensor(1 / (2 - samples[0]))
+
+
+def test_looking_ahead_neither_advances_the_state_nor_raises_early(pretend):
+    loader = Loader(range(4), num_workers=1, device="cpu", collate_fn=fail_at_two)
+    batches = iter(loader)
+    assert [next(batches).item(), next(batches).item(), loader.state_dict()["done"]] == [0.5, 1, 2]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+
+
+def test_a_slab_is_not_reused_while_its_copy_is_pending(pretend):
+    slabs, uploader = Slabs(in_flight=1), upload.Uploader(torch.device("cpu"))
+    slots = []
+    for _ in range(2):
+        parcel = pickle.loads(pickle.dumps(slabs.send(torch.ones(4))))
+        slots.append(parcel.lease.slot)
+        uploader.start(parcel)()
+        del parcel
+    assert slots[0] != slots[1]
+
+
+def test_devices_without_the_kernel():
+    for count in (0, 1):
+        (batch,) = Loader(Cycles(1), num_workers=count, spec=SPEC, device="meta")
+        assert all(leaf.is_meta for _, leaf in _C.named_tensors(batch))

@@ -1,0 +1,197 @@
+"""A real Trainer on two ranks."""
+
+import warnings
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
+
+import ddpsync
+from ddpsync import Loader, Monitor, Spec, Uniform
+from examples.toy import Proteins, Recycler
+from tests.helpers import (
+    COUNT,
+    SPEC,
+    count_of,
+    everyone,
+    is_unanimous,
+    joined,
+)
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    lightning = pytest.importorskip("lightning")
+
+STEPPED = Spec({COUNT: Uniform(0, 3), "step": lambda rng, step: step})
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, build):
+        super().__init__()
+        self.model, self.build = Recycler(), build
+        self.seen, self.validations = [], []
+
+    def train_dataloader(self):
+        return self.build()
+
+    def training_step(self, batch):
+        step = int(batch["step"][0, 0]) if "step" in batch else self.global_step
+        self.seen.append(
+            (
+                self.current_epoch,
+                step,
+                count_of(batch),
+                batch["batch_idx"][:, 0].tolist(),
+                batch["msa_mask"].sum().item(),
+            )
+        )
+        assert step == self.global_step
+        return self.model(batch).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class Validating(Module):
+    def val_dataloader(self):
+        self.validation = Loader(Proteins(7), training=False, spec=SPEC)
+        return self.validation
+
+    def on_validation_start(self):
+        self.results = []
+
+    def validation_step(self, batch):
+        self.results += batch["batch_idx"][:, 0].tolist()
+
+    def on_validation_epoch_end(self):
+        self.validations.append(self.validation.gather(self.results))
+
+
+def fit(process, module, checkpoint=None, **options):
+    torch.manual_seed(0)
+    defaults = {
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "enable_checkpointing": "callbacks" in options,
+    }
+    place = (
+        {"accelerator": "cpu", "devices": 2}
+        if process.device.type == "cpu"
+        else {"accelerator": "cuda", "devices": 1, "num_nodes": 2}
+    )
+    strategy = lightning.pytorch.strategies.DDPStrategy(
+        cluster_environment=OneRankANode(process) if "num_nodes" in place else None
+    )
+    trainer = lightning.Trainer(strategy=strategy, **place, **defaults | options)
+    trainer.fit(module, ckpt_path=checkpoint)
+    return module
+
+
+class OneRankANode(lightning.pytorch.plugins.environments.LightningEnvironment):
+    """Lets two ranks share one GPU."""
+
+    def __init__(self, process):
+        super().__init__()
+        self.process = process
+
+    def local_rank(self):
+        return 0
+
+    def node_rank(self):
+        return self.process.rank
+
+
+def loader(**options):
+    return lambda: Loader(Proteins(10), spec=STEPPED, **{"shuffle": True} | options)
+
+
+@pytest.mark.parametrize("rebuild, accumulate", [(0, 1), (1, 1), (1, 2)])
+def test_epochs_sanity_check_and_accumulation(process, rebuild, accumulate):
+    module = Validating(loader(accumulate=accumulate, num_workers=1))
+    fit(
+        process,
+        module,
+        max_epochs=3,
+        reload_dataloaders_every_n_epochs=rebuild,
+        accumulate_grad_batches=accumulate,
+    )
+    assert is_unanimous([row[:3] for row in module.seen])
+    orders = [
+        joined(everyone(joined(row[3] for row in module.seen if row[0] == epoch)))
+        for epoch in range(3)
+    ]
+    assert (
+        all(sorted(order) == list(range(10)) for order in orders)
+        and len(set(map(tuple, orders))) == 3
+    )
+    assert module.validations == [[0, 1, 2, 3], *[list(range(7))] * 3]
+
+
+@pytest.mark.parametrize("rebuild", [0, 1])
+@pytest.mark.parametrize("kind", [Module, Validating])
+@pytest.mark.parametrize("when, done", [("step=7", 7), ("step=10", 10), ("end-epoch=0", 5)])
+def test_resume_is_exact(process, tmp_path, rebuild, kind, when, done):
+    keep = {"dirpath": tmp_path, "save_top_k": -1}
+    callbacks = [
+        lightning.pytorch.callbacks.ModelCheckpoint(
+            filename="{step}", every_n_train_steps=1, **keep
+        ),
+        lightning.pytorch.callbacks.ModelCheckpoint(filename="end-{epoch}", **keep),
+    ]
+    options = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": rebuild}
+    whole = fit(process, kind(loader()), callbacks=callbacks, **options)
+    rest = fit(process, kind(loader()), checkpoint=tmp_path / f"{when}.ckpt", **options)
+    assert [row[1:] for row in rest.seen] == [row[1:] for row in whole.seen[done:]], (
+        rest.seen,
+        whole.seen,
+    )
+    torch.testing.assert_close(rest.state_dict(), whole.state_dict())
+
+
+class InTheStep(Module):
+    def training_step(self, batch):
+        return super().training_step(ddpsync.sync_and_trim(batch))
+
+
+class InTheTransfer(Module):
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        return ddpsync.sync_and_trim(
+            batch, step=self.global_step, training=self.training, device=device
+        )
+
+
+@pytest.mark.parametrize("kind", [InTheStep, InTheTransfer])
+def test_sync_and_trim_with_a_plain_data_loader(process, kind):
+    module = fit(process, kind(lambda: DataLoader(Proteins(24))), max_epochs=1)
+    counts = [row[2] for row in module.seen]
+    assert is_unanimous(counts) and len(set(counts)) > 1
+
+
+def test_a_monitored_loader(process):
+    module = Module(lambda: monitor.watch(loader()()))
+    monitor = Monitor(module.model)
+    fit(process, module, max_epochs=2)
+    summary = monitor.report().to_dict()
+    assert summary["steps"] == 9 and summary["recycling"]["steps_with_unequal_counts"] == 0
+    assert summary["fractions"]["compute"] > 0
+
+
+class Auditing(InTheStep):
+    def on_train_start(self):
+        self.kinds = {
+            finding.kind for finding in ddpsync.audit(self.trainer.train_dataloader).findings
+        }
+
+
+@pytest.mark.parametrize(
+    "sampler, injects, expected",
+    [("random", True, set()), ("random", False, {"same-data"}), ("strided", True, {"missed-data"})],
+)
+def test_auditing_the_loader_that_lightning_made(process, sampler, injects, expected):
+    dataset = Proteins(40)
+    samplers = {"random": RandomSampler(dataset), "strided": list(DistributedSampler(dataset))}
+    module = Auditing(lambda: DataLoader(dataset, sampler=samplers[sampler]))
+    fit(process, module, max_steps=1, use_distributed_sampler=injects)
+    # Both ranks have one seed and no workers, so their masks are alike too.
+    assert module.kinds == expected | {"same-randomness"}, module.kinds
