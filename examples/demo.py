@@ -30,7 +30,8 @@ def train(process, is_shared, options):
         if is_shared:
             batch = ddpsync.sync_and_trim(batch, shared)
         else:
-            batch = ddpsync.trim(batch, own.draw(step)["no_recycling_iters"] + 1)
+            drawn = own.draw(step)
+            batch = ddpsync.trim(batch, drawn["no_recycling_iters"] + 1) | drawn
         loss = model(batch).mean()
         optimizer.zero_grad()
         loss.backward()

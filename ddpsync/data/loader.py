@@ -33,6 +33,8 @@ class Loader:
     [[0, 1], [2, 3], [4]]
     """
 
+    batch_sampler = None  # Lightning expects one beside `sampler`, which here stands for both
+
     def __init__(
         self,
         dataset: Any,

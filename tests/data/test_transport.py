@@ -49,7 +49,7 @@ def assorted(index):
             torch.empty(0, 3),
             torch.tensor(index),
         ],
-        "numpy": (values.numpy(), np.float32(index), np.arange(3)),
+        "numpy": (values.numpy().copy(), np.float32(index), np.arange(3)),
         "python": Pair(index, {"float": index / 2, "text": str(index), "flag": index > 1}),
         "promoted": torch.ones(2, dtype=[torch.int, torch.float][index % 2]),
         "outside the tree": collections.deque([values[0]]),

@@ -21,6 +21,7 @@ from tests.helpers import (
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     lightning = pytest.importorskip("lightning")
+    pytest.importorskip("lightning.fabric.plugins.environments")
 
 STEPPED = Spec({COUNT: Uniform(0, 3), "step": lambda rng, step: step})
 
@@ -88,7 +89,7 @@ def fit(process, module, checkpoint=None, **options):
     return module
 
 
-class OneRankANode(lightning.pytorch.plugins.environments.LightningEnvironment):
+class OneRankANode(lightning.fabric.plugins.environments.LightningEnvironment):
     """Lets two ranks share one GPU."""
 
     def __init__(self, process):

@@ -1,0 +1,28 @@
+"""Runs the benchmarks, each beside its rivals, and prints Markdown tables."""
+
+import argparse
+import importlib
+
+import torch
+
+NAMES = [
+    "trim",
+    "pack",
+    "broadcast",
+    "plan",
+    "coverage",
+    "transport",
+    "cache",
+    "monitor",
+    "training",
+    "gpu",
+]
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", help=f"of {', '.join([*NAMES, 'soak'])}; all but soak by default"
+    )
+    torch.set_num_threads(1)
+    for name in parser.parse_args().names or NAMES:
+        importlib.import_module(f"benchmarks.{name}").main()

@@ -1,0 +1,90 @@
+"""Whether `Monitor` recovers injected delays, and what it costs."""
+
+import time
+
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+import ddpsync
+from benchmarks.tools import duration, on_ranks, race, table
+
+STEPS, UNIT = 60, 0.02
+TURNS = (np.arange(STEPS) + np.arange(2)[:, None]) % 2
+COUNTS = np.random.default_rng(0).integers(0, 4, (2, STEPS))
+# Units of loading and of compute, and the recycling count, by rank and step.
+SCENARIOS = {
+    "a slow loader": (2, 2, 0),
+    "one slow rank": (0, [[2], [4]], 0),
+    "a rotating straggler": (0, 2 + 2 * TURNS, 0),
+    "unshared counts": (0, 1 + COUNTS, COUNTS),
+}
+
+
+class Sleeper(torch.nn.Linear):
+    def forward(self, seconds):
+        time.sleep(seconds)
+        return super().forward(torch.ones(1))
+
+
+def injected(name):
+    return [np.broadcast_to(part, (2, STEPS)) for part in SCENARIOS[name]]
+
+
+def run_scenario(process, name):
+    loading, compute, counts = (part[process.rank] for part in injected(name))
+
+    def batches():
+        for step in range(STEPS):
+            time.sleep(UNIT * loading[step])
+            yield {"no_recycling_iters": int(counts[step]), "seconds": UNIT * compute[step]}
+
+    model = DistributedDataParallel(Sleeper(1, 1))
+    monitor = ddpsync.Monitor(model)
+    for batch in monitor.watch(batches()):
+        model(batch["seconds"]).backward()
+    return monitor.report().to_dict()
+
+
+def recovery_row(name):
+    summary = on_ranks(2, run_scenario, name)[0]
+    loading, compute, _ = (part[:, 1:] for part in injected(name))
+    total = (loading + compute).max(axis=0).sum()
+    truth = {
+        "data": loading.mean(axis=0).sum() / total,
+        "compute": compute.mean(axis=0).sum() / total,
+    }
+    truth["straggler"] = 1 - sum(truth.values())
+    cells = {
+        kind: f"{summary['fractions'][kind]:.1%} / {abs(share):.1%}"
+        for kind, share in truth.items()
+    }
+    return (
+        {"delay": name}
+        | cells
+        | {"largest saving": max(summary["savings"], key=summary["savings"].get)}
+    )
+
+
+def overhead_row():
+    model, batches = (
+        torch.nn.Linear(1, 1),
+        [{"x": torch.ones(1), "no_recycling_iters": torch.ones(1, 2, dtype=torch.long)}] * 200,
+    )
+    monitor = ddpsync.Monitor(model)
+
+    def train(loader):
+        for batch in loader:
+            model(batch["x"]).backward()
+
+    times = race(
+        {"plain": lambda: train(batches), "watched": lambda: train(monitor.watch(batches))},
+        seconds=2,
+    )
+    times["overhead"] = times["watched"] - times["plain"]
+    return {name: duration(seconds / len(batches)) for name, seconds in times.items()}
+
+
+def main():
+    table("`Monitor` on 2 ranks: reported / injected", map(recovery_row, SCENARIOS))
+    table("`Monitor`: a step of a one-weight model", [overhead_row()])

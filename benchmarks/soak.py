@@ -1,0 +1,52 @@
+"""Long runs, which must keep memory and descriptors flat."""
+
+import psutil
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+import ddpsync
+from benchmarks import workloads
+from benchmarks.tools import on_ranks, table
+from benchmarks.transport import Repeating, shared_bytes
+
+
+def usage(step):
+    own = psutil.Process()
+    family = [own, *own.children()]
+    private = sum(info.rss - info.shared for info in map(psutil.Process.memory_info, family))
+    return {
+        "step": f"{step:,}",
+        "private memory": f"{private / 1e6:.0f} MB",
+        "the machine's shared memory": f"{shared_bytes() / 1e6:.0f} MB",
+        "descriptors": sum(map(psutil.Process.num_fds, family)),
+    }
+
+
+def train(process):
+    dataset = Repeating([workloads.flat(3, rows, 4) for rows in (100, 9000, 30_000)], length=20_000)
+    loader = ddpsync.Loader(dataset, shuffle=True, num_workers=1, spec=workloads.SPEC)
+    model = DistributedDataParallel(torch.nn.Linear(1, 1))
+    monitor, step, rows = ddpsync.Monitor(model), 0, []
+    for _ in range(10):
+        for batch in monitor.watch(loader):
+            model(ddpsync.sync_and_trim(batch, pack=True)["aatype"][:, 0, :1]).sum().backward()
+            step += 1
+            if step in (5_000, 55_000, 99_990):
+                rows.append(usage(step))
+    return rows
+
+
+def watch():
+    model = torch.nn.Identity()
+    for step in ddpsync.Monitor(model).watch(range(1, 1_000_001)):
+        model(step)
+        if step in (10_000, 1_000_000):
+            yield usage(step)
+
+
+def main():
+    table(
+        "100,000 DDP steps with `Loader`, `sync_and_trim` and `Monitor`: rank 0 and its worker",
+        on_ranks(2, train)[0],
+    )
+    table("A million steps under `Monitor`", watch())

@@ -1,0 +1,134 @@
+"""From workers to the training loop. Samples are ready-made, so only their way there is timed."""
+
+import itertools
+import statistics
+import time
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+import ddpsync
+from benchmarks import workloads
+from benchmarks.tools import compared, duration, table
+
+WORKERS = 2
+
+
+class Repeating:
+    def __init__(self, samples, length=10**6):
+        self.samples, self.length = samples, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.samples[index % len(self.samples)]
+
+
+def cases():
+    """A name, the dataset, the loaders' options and the number of batches to time."""
+    for preset, batches in zip(workloads.PRESETS, (60, 20, 16), strict=True):
+        yield preset, Repeating([workloads.sample(preset)]), {}, batches
+    first = Repeating([workloads.sample(workloads.PRESETS[0])])
+    yield "initial_training, own `collate_fn`", first, {"collate_fn": stack_each}, 60
+    yield "21 cycles", Repeating([workloads.sample(workloads.PRESETS[0], 21)]), {}, 20
+    yield (
+        "5 to 80 MB, changing",
+        Repeating(
+            [workloads.flat(10, rows, 1000, 4) for rows in (31, 500, 120, 333, 77, 410, 250)]
+        ),
+        {},
+        70,
+    )
+    yield "64 samples of 6 KB", Repeating([workloads.flat(6, 64, 4)]), {"batch_size": 64}, 500
+    yield "tiny", Repeating([workloads.flat(1, 4)]), {}, 2000
+
+
+def stack_each(samples):
+    return {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
+
+
+def seconds_a_batch(batches, count, wait=lambda: None):
+    """After as many batches again to warm up."""
+    batches = iter(batches)
+    for _ in range(2):
+        wait()
+        start = time.perf_counter()
+        for _ in itertools.islice(batches, count):
+            pass
+    wait()
+    return (time.perf_counter() - start) / count
+
+
+def in_turns(contenders, count, wait=lambda: None):
+    samples = [
+        {name: seconds_a_batch(build(), count, wait) for name, build in contenders.items()}
+        for _ in range(3)
+    ]
+    return {name: statistics.median(sample[name] for sample in samples) for name in contenders}
+
+
+def pipelines(dataset, options):
+    cycles = dataset[0]["aatype"].shape[-1]
+    spec = ddpsync.Spec({"no_recycling_iters": ddpsync.Uniform(0, cycles - 1)})
+    options = {"num_workers": WORKERS} | options
+    return {
+        "ddpsync": lambda: ddpsync.Loader(dataset, spec=spec, **options),
+        "`DataLoader`, then slices": lambda: map(
+            workloads.OpenFoldMethod(cycles=cycles), DataLoader(dataset, **options)
+        ),
+    }
+
+
+def speed_row(name, dataset, options, count):
+    row = compared({"batch": name}, in_turns(pipelines(dataset, options), count))
+    untrimmed = seconds_a_batch(ddpsync.Loader(dataset, num_workers=WORKERS, **options), count)
+    return row | {"ddpsync with no spec": duration(untrimmed)}
+
+
+def shared_bytes():
+    line = next(
+        line for line in Path("/proc/meminfo").read_text().splitlines() if line.startswith("Shmem:")
+    )
+    return 1024 * int(line.split()[1])
+
+
+def memory_row(name, dataset, options, count):
+    """The loop is slow here, so both keep all their prefetched batches waiting."""
+    row, pause = (
+        {"batch": name},
+        2 * seconds_a_batch(DataLoader(dataset, num_workers=WORKERS, **options), 4),
+    )
+    for contender, build in pipelines(dataset, options).items():
+        before, peak = shared_bytes(), 0
+        for _ in itertools.islice(build(), 24):
+            time.sleep(pause)
+            peak = max(peak, shared_bytes() - before)
+        del _
+        row[contender] = f"{peak / 1e6:.0f} MB"
+    return row
+
+
+def overhead_row(workers):
+    dataset = Repeating([{"x": torch.ones(4), "label": 1}])
+    contenders = {
+        "ddpsync": lambda: ddpsync.Loader(dataset, num_workers=workers),
+        "`DataLoader`": lambda: DataLoader(dataset, num_workers=workers),
+    }
+    times = in_turns(contenders, 2000)
+    extra = times["ddpsync"] - times["`DataLoader`"]
+    return (
+        {"workers": workers}
+        | {name: duration(seconds) for name, seconds in times.items()}
+        | {"extra": duration(extra)}
+    )
+
+
+def main():
+    table(f"A batch from {WORKERS} workers to the loop", itertools.starmap(speed_row, cases()))
+    table(
+        "Peak shared memory in flight",
+        (memory_row(*case) for case in cases() if not case[2] and case[3] < 100),
+    )
+    table("Overhead a batch on tiny samples", map(overhead_row, (0, 2)))
