@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import warnings
 
 import torch.distributed as dist
 from accelerate import skip_first_batches
@@ -96,6 +97,7 @@ def run_epoch(process, build, sampler, stretches, groups):
 
 
 def measure(process):
+    warnings.simplefilter("ignore")
     groups = {size: dist.new_group(range(size)) for size in (2, 4)}
     return {
         (scenario, name): run_epoch(process, build, *SCENARIOS[scenario], groups)

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "copy/job.h"
@@ -14,6 +15,21 @@ template <class Word>
 struct Simd {
   typedef Word Vector __attribute__((vector_size(kVectorBytes)));
   static constexpr int kLanes = kVectorBytes / sizeof(Word);
+
+  // Joins the leading words of kRows rows.
+  template <int kRows>
+  static Vector load(const std::byte* from, int64_t stride) {
+    using Part = std::conditional_t<kRows == 4, uint32_t, uint64_t>;
+    typedef Part Parts __attribute__((vector_size(kVectorBytes)));
+    Parts parts{};
+    if (kRows == 1) std::memcpy(&parts, from, kVectorBytes);
+    for (int row = 0; kRows > 1 && row < kRows; ++row) {
+      Part part;
+      std::memcpy(&part, from + row * stride, sizeof part);
+      parts[row] = part;
+    }
+    return reinterpret_cast<Vector>(parts);
+  }
 
   // Alternates the lanes of the low (kHalf 0) or high (1) halves of a and b.
   template <int kHalf, int... kLane>
@@ -54,7 +70,7 @@ int64_t transpose_rows(const CopyJob job) {
   // lines written piecemeal would evict each other.
   constexpr int kSteps = kCacheLine / kVectorBytes;
   constexpr int kTileRows = kSteps * kLanes;
-  constexpr int64_t kPrefetchBytes = 2048;
+  constexpr int64_t kPrefetchBytes = 8192;
   const int64_t stride = kDense ? kColumns * sizeof(Word) : job.row_stride;
   const int64_t row_bytes = (job.cycles + kColumns - 1) / kColumns * kColumns * sizeof(Word);
   if (job.readable < row_bytes) return 0;
@@ -75,7 +91,9 @@ int64_t transpose_rows(const CopyJob job) {
         const std::byte* from = tile + step * kLanes * stride + first * sizeof(Word);
 #pragma GCC unroll 16
         for (int i = 0; i < kColumns; ++i) {
-          std::memcpy(&columns[step][i], from + i * (kDense ? kVectorBytes : stride), kVectorBytes);
+          constexpr int kRows = kDense ? 1 : kLanes / kColumns;  // a vector's separate loads
+          const int64_t at = i * (kDense ? kVectorBytes : kRows * stride);
+          columns[step][i] = Simd<Word>::template load<kRows>(from + at, stride);
         }
         Simd<Word>::transpose(columns[step]);
       }
@@ -83,7 +101,7 @@ int64_t transpose_rows(const CopyJob job) {
       for (int i = 0; i < kColumns; ++i) {
         if (first + i >= job.cycles) break;
         std::byte* to = job.to + (first + i) * job.plane_stride + row * sizeof(Word);
-        __builtin_prefetch(to + 8 * kCacheLine, /*write=*/1);
+        __builtin_prefetch(to + 2 * kCacheLine, /*write=*/1);
 #pragma GCC unroll 4
         for (int step = 0; step < kSteps; ++step) {
           std::memcpy(to + step * kVectorBytes, &columns[step][i], kVectorBytes);
@@ -123,8 +141,10 @@ void copy_words(const CopyJob& job) {
       done = transpose_rows<Word, 2, true>(job);
     } else if (job.row_stride == 4 * kWord) {
       done = transpose_rows<Word, 4, true>(job);
-    } else if (job.cycles * 4 > kLanes) {  // otherwise most of a square would be thrown away
+    } else if (job.cycles > 4) {
       done = transpose_rows<Word, kLanes, false>(job);
+    } else if (job.cycles > 1) {
+      done = transpose_rows<Word, std::min(kLanes, 4), false>(job);
     }
   }
   copy_runs<kWord>(job, done);

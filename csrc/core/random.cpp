@@ -20,10 +20,14 @@ uint64_t random_bits(uint64_t key, uint64_t index) {
 // Fisher and Yates's shuffle of 0..count-1, inside out.
 template <class Index>
 void fill_permutation(Index* values, uint64_t count, uint64_t key) {
+  constexpr uint64_t kAhead = 32;  // the swaps miss the cache, but are known in advance
+  const auto partner = [key](uint64_t i) {
+    return static_cast<uint64_t>(__uint128_t{random_bits(key, i)} * (i + 1) >> 64);
+  };
   for (uint64_t i = 0; i < count; ++i) {
-    const auto other = static_cast<uint64_t>(__uint128_t{random_bits(key, i)} * (i + 1) >> 64);
+    if (i + kAhead < count) __builtin_prefetch(values + partner(i + kAhead), /*write=*/1);
     values[i] = static_cast<Index>(i);
-    std::swap(values[i], values[other]);
+    std::swap(values[i], values[partner(i)]);
   }
 }
 

@@ -53,7 +53,7 @@ void apply(Tree& tree, const Cuts& cuts, Mode mode, std::optional<at::Device> de
     const bool is_cut = leaf.cut && !leaf.is_static;
     const bool copies =
         moves || leaf.deferred || (mode != Mode::kView && (is_cut || leaf.is_static));
-    if (!copies && !is_cut) continue;
+    if (!copies && (!is_cut || leaf.cut->keep == tensor.sizes()[leaf.cut->dim])) continue;
 
     const bool is_raw = leaf.deferred || (may_bypass && THPVariable_CheckExact(node.value.ptr()) &&
                                           is_plain(tensor));

@@ -20,9 +20,7 @@ namespace {
 constexpr int64_t kMostHeld = 16;
 // Part of a batch that outlives the rest by this many batches counts as kept.
 constexpr int kKeptAfter = 2;
-// A slab that was less than half full this many times running is replaced by a smaller one.
-constexpr int kShrinkAfter = 16;
-// A slab can grow in place to this many times its first size. Untouched pages cost nothing.
+// A slab can grow in place to this many times its first batch, untrimmed. Room costs no memory.
 constexpr int64_t kGrowthRoom = 4;
 
 const int64_t kPage = sysconf(_SC_PAGESIZE);
@@ -46,11 +44,10 @@ void commit(int fd, int64_t offset, int64_t bytes) {
 
 struct Slot {
   std::atomic<int> busy;
-  int underused;
   std::atomic<int64_t> size;  // workers look at it before they claim the slot
-  int64_t offset, room;
+  int64_t offset, room, used;
 
-  void reset() { size = offset = room = underused = 0; }
+  void reset() { size = offset = room = 0; }
 };
 
 }  // namespace
@@ -106,6 +103,15 @@ Mapping::Mapping(int fd, int64_t offset, int64_t size) : offset(offset), size(si
   data = static_cast<std::byte*>(address);
 }
 
+void Mapping::grow(int64_t new_size) {
+  constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ; kernels without it fault pages in later
+  void* address = mremap(data, size, new_size, MREMAP_MAYMOVE);
+  if (address == MAP_FAILED) fail_for_memory(new_size);
+  data = static_cast<std::byte*>(address);
+  madvise(data + size, new_size - size, kPopulateRead);
+  size = new_size;
+}
+
 Mapping::~Mapping() {
   munmap(data, size);
 }
@@ -145,7 +151,7 @@ Arena::Table& Arena::table() const {
   return *reinterpret_cast<Table*>(table_->data);
 }
 
-int64_t Arena::claim(int64_t bytes) {
+int64_t Arena::claim(int64_t bytes, int64_t untrimmed) {
   bytes = whole_pages(std::max<int64_t>(bytes, 1));
   while (true) {
     // The smallest free slab that fits, or else the one that has to grow least.
@@ -160,7 +166,7 @@ int64_t Arena::claim(int64_t bytes) {
     if (best < 0) fail("all ", slots_, " slabs of the loader are busy. Please report this.");
     if (table()[best].busy.exchange(1)) continue;
     try {
-      make_room(best, bytes);
+      make_room(best, bytes, untrimmed);
     } catch (const Error&) {
       abandon(best);
       throw;
@@ -173,12 +179,12 @@ void Arena::abandon(int64_t slot) {
   table()[slot].busy = 0;
 }
 
-void Arena::make_room(int64_t index, int64_t bytes) {
+void Arena::make_room(int64_t index, int64_t bytes, int64_t untrimmed) {
   Slot& slot = table()[index];
-  slot.underused = 2 * bytes < slot.size ? slot.underused + 1 : 0;
-  if (bytes > slot.room || slot.underused > kShrinkAfter) {
+  slot.used = bytes;
+  if (bytes > slot.room) {
     release_pages(index);
-    slot.room = kGrowthRoom * bytes;
+    slot.room = kGrowthRoom * std::max(bytes, whole_pages(untrimmed));
     slot.offset = table().end.fetch_add(slot.room);
   }
   if (bytes > slot.size) {
@@ -198,7 +204,12 @@ std::shared_ptr<Mapping> Arena::slab(int64_t index) {
   const std::lock_guard lock(forks::mutex());
   std::shared_ptr<Mapping>& mapping = slabs_.at(index);
   const Slot& slot = table()[index];
-  if (!mapping || mapping->offset != slot.offset || mapping->size != slot.size) {
+  const bool is_same_slab = mapping && mapping->offset == slot.offset;
+  if (is_same_slab && mapping->size == slot.size) return mapping;
+  // Growing keeps the pages mapped, but a slab that the uploader has pinned must not move.
+  if (is_same_slab && mapping.use_count() == 1) {
+    mapping->grow(slot.size);
+  } else {
     mapping = std::make_shared<Mapping>(fd_, slot.offset, slot.size);
   }
   return mapping;
@@ -212,11 +223,24 @@ std::shared_ptr<Lease> Arena::lease(int64_t slot) {
   tenancy->slot = &table()[slot];
   tenancy->slot_index = slot;
   tenancies_.push_back(tenancy);
+  recent_sizes_[leases_++ % recent_sizes_.size()] = tenancy->slot->used;
   return std::make_shared<Lease>(std::move(tenancy));
+}
+
+void Arena::release_oversized_slabs() {
+  if (leases_ < recent_sizes_.size()) return;
+  const int64_t largest = *std::max_element(recent_sizes_.begin(), recent_sizes_.end());
+  for (int64_t slot = 0; slot < slots_; ++slot) {
+    if (table()[slot].size <= 2 * largest || table()[slot].busy.exchange(1)) continue;
+    slabs_[slot].reset();
+    release_pages(slot);
+    abandon(slot);
+  }
 }
 
 void Arena::sweep() {
   const std::lock_guard lock(forks::mutex());
+  release_oversized_slabs();
   int64_t attached = std::count_if(tenancies_.begin(), tenancies_.end(), [](const auto& tenancy) {
     return tenancy->slot && !tenancy->is_leased;
   });

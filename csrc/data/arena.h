@@ -11,6 +11,7 @@
 // its tensors returns its own pages to the system when it dies.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -23,8 +24,12 @@ struct Mapping {
   ~Mapping();
   Mapping(const Mapping&) = delete;
 
+  // May move `data`.
+  void grow(int64_t new_size);
+
   std::byte* data;
-  const int64_t offset, size;
+  const int64_t offset;
+  int64_t size;
 };
 
 class Lease;
@@ -43,21 +48,24 @@ class Arena {
 
   int fd() const { return fd_; }
 
-  // In a worker: takes a slot with room for `bytes`. `abandon` undoes that.
-  int64_t claim(int64_t bytes);
+  // In a worker: takes a slot for `bytes`, of a batch that has `untrimmed` in all. `abandon` undoes
+  // that.
+  int64_t claim(int64_t bytes, int64_t untrimmed);
   void abandon(int64_t slot);
   std::shared_ptr<Mapping> slab(int64_t slot);
 
   // In the loader: holds the whole slab that a worker has filled.
   std::shared_ptr<Lease> lease(int64_t slot);
-  // In the loader, once a batch: detaches the batches that the user keeps.
+  // In the loader, once a batch: detaches the batches that the user keeps, and frees slabs that
+  // are far larger than any recent batch.
   void sweep();
 
  private:
   struct Table;
   Table& table() const;
-  void make_room(int64_t slot, int64_t bytes);
+  void make_room(int64_t slot, int64_t bytes, int64_t untrimmed);
   void release_pages(int64_t slot);
+  void release_oversized_slabs();
 
   const int64_t in_flight_, slots_;
   const int fd_;
@@ -65,6 +73,8 @@ class Arena {
   std::shared_ptr<Mapping> table_;
   std::vector<std::shared_ptr<Mapping>> slabs_;  // as this process has them mapped
   std::vector<std::shared_ptr<struct Tenancy>> tenancies_;
+  std::array<int64_t, 64> recent_sizes_{};  // of batches
+  size_t leases_ = 0;
 };
 
 class Lease {

@@ -86,8 +86,12 @@ class Cargo {
   // Stacks, trims and packs all of them in one pass. Returns the slot and the manifest.
   py::tuple load(Arena& arena) const {
     Arrangement arrangement;
-    for (const Source& source : sources_) arrangement.append(source.layout());
-    const int64_t slot = arena.claim(arrangement.bytes);
+    int64_t untrimmed = 0;
+    for (const Source& source : sources_) {
+      arrangement.append(source.layout());
+      untrimmed += source.tensor.nbytes();
+    }
+    const int64_t slot = arena.claim(arrangement.bytes, untrimmed);
     try {
       const py::gil_scoped_release unlocked;
       arrangement.fill(sources_, arena.slab(slot)->data);

@@ -23,7 +23,8 @@ def trim(
 ) -> Batch:
     """Keeps the first `cycles` entries of `dim` in every tensor whose path is not in `skip`.
 
-    The results are views. `pack=True` and a move to another `device` give cycle-major copies.
+    The results are views, or the tensors themselves if they lose nothing. `pack=True` and a move
+    to another `device` give cycle-major copies.
 
     >>> batch = {"msa": torch.zeros(2, 5, 4), "gt_features": {"xyz": torch.zeros(5, 3)}}
     >>> trimmed = trim(batch, 2, pack=True)

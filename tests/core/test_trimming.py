@@ -199,6 +199,7 @@ def test_static_skipped_and_other_leaves_pass_through():
     }
     result = trim(batch, 2)
     assert all(result[key] is batch[key] for key in ("static", "scalar", "array"))
+    assert trim(batch, 4)["x"] is batch["x"]
     assert result["gt_features"][0] is batch["gt_features"][0]
 
 
@@ -289,7 +290,7 @@ def test_nothing_leaks(pack):
     counts = [sys.getrefcount(value) for value in batch.values()]
     memory = psutil.Process().memory_info().rss
     for step in range(1000):
-        result = weakref.ref(trim(batch, 1 + step % 4, pack=pack)["x"])
+        result = weakref.ref(trim(batch, 1 + step % 3, pack=pack)["x"])
         with refused("5 are to be kept"):
             trim(batch, 5, pack=pack)
     gc.collect()
