@@ -1,0 +1,78 @@
+"""The layers, and the private names of torch that they rely on."""
+
+import ast
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, get_worker_info
+
+from ddpsync import _torch_private
+from tests.helpers import ROOT, everyone
+
+LAYERS = ["core", "data", "diagnosis"]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    later = tuple(f"ddpsync.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :])
+    for path in (ROOT / "ddpsync" / layer).glob("*.py"):
+        imports = [
+            node
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.ImportFrom)
+        ]
+        assert not [node.module for node in imports if node.module.startswith(later)], path
+
+
+def test_private_names_of_torch_are_in_one_file():
+    users = [
+        path.name
+        for path in (ROOT / "ddpsync").rglob("*.py")
+        if re.search(r"\b(torch|dist)(\.\w+)*\._[a-zA-Z]", path.read_text())
+    ]
+    assert users == ["_torch_private.py"]
+
+
+def test_the_backends_and_store_of_a_group(process):
+    assert _torch_private.has_cpu_backend(dist.group.WORLD) == (process.device.type == "cpu")
+    winners = everyone(_torch_private.default_store().compare_set("test", "", str(process.rank)))
+    assert winners[0] == winners[1]
+
+
+def test_callbacks_run_after_the_gradients_in_order():
+    weight, events = torch.ones(1, requires_grad=True), []
+
+    def first():
+        _torch_private.after_backward(lambda: events.append("last"))
+
+    def queue(_):
+        _torch_private.after_backward(first)
+        _torch_private.after_backward(lambda: events.append(weight.grad.item()))
+
+    output = 2 * weight
+    output.register_hook(queue)
+    output.backward()
+    assert events == [2, "last"]
+
+
+def test_collation_takes_our_functions():
+    functions = _torch_private.collate_functions | {
+        torch.Tensor: lambda batch, collate_fn_map: "ours"
+    }
+    collated = _torch_private.collate([{"x": torch.ones(1).numpy()}], collate_fn_map=functions)
+    assert collated == {"x": "ours"} and _torch_private.pin_memory(collated) == collated
+
+
+def test_datasets_can_be_swapped_and_workers_stopped():
+    original = DataLoader(
+        [0],
+        num_workers=1,
+        worker_init_fn=lambda _: _torch_private.set_worker_dataset("shown"),
+        collate_fn=lambda samples: (samples, get_worker_info().dataset),
+    )
+    results = iter(_torch_private.with_dataset(original, [7]))
+    assert next(results) == ([7], "shown") and original.dataset == [0]
+    _torch_private.stop_workers(results)
+    assert not any(worker.is_alive() for worker in results._workers)
