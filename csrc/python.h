@@ -30,6 +30,13 @@ inline bool is_tensor(py::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass));
 }
 
+// The `batch_sizes` of a PackedSequence, which torch wants on the CPU. Null for any other object.
+inline PyObject* host_only_part(py::handle object) {
+  const bool is_packed = PyTuple_Check(object.ptr()) && PyTuple_GET_SIZE(object.ptr()) > 1 &&
+                         std::string_view(Py_TYPE(object.ptr())->tp_name) == "PackedSequence";
+  return is_packed ? PyTuple_GET_ITEM(object.ptr(), 1) : nullptr;
+}
+
 inline std::string type_name(py::handle object) {
   return Py_TYPE(object.ptr())->tp_name;
 }

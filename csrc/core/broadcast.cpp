@@ -43,11 +43,20 @@ struct Contents {
     for (int i = 0; i < tree.size(); ++i) {
       if (tree[i].kind == Tree::Kind::kLeaf) lines.emplace_back(tree.name(i) + describe(i), i);
     }
-    std::sort(lines.begin(), lines.end());
+    std::sort(lines.begin(), lines.end(), [&](const auto& a, const auto& b) {
+      return a.first != b.first ? a.first < b.first : exact_path(a.second) < exact_path(b.second);
+    });
     for (const auto& [line, i] : lines) {
       (layout += line) += '\n';
       (is_tensor(tree[i].value) ? tensors : values).push_back(i);
     }
+  }
+
+  // Tells apart keys that read alike, such as 1 and "1".
+  std::string exact_path(int index) {
+    if (index == 0) return {};
+    const Tree::Node& node = tree[index];
+    return exact_path(node.parent) + (node.key ? std::string(py::repr(node.key)) : "[]");
   }
 
   const at::Tensor& tensor(int index) { return THPVariable_Unpack(tree[index].value.ptr()); }

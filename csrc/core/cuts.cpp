@@ -69,6 +69,7 @@ Cuts::Cuts(Tree& tree, const Rules& rules) {
   for (int i = 0; i < tree.size(); ++i) {
     const py::handle value = tree[i].value;
     if (is_tensor(value)) {
+      if (i > 0 && host_only_part(tree[tree[i].parent].value) == value.ptr()) continue;
       leaves.push_back({i, &THPVariable_Unpack(value.ptr()), nullptr, std::nullopt, false});
     } else if (Deferred* deferred = Deferred::from(value)) {
       deferred->reached = true;

@@ -70,7 +70,8 @@ class Cargo {
   // A pickler's persistent_id: the tensor's number, or None for an object that is to be pickled.
   py::object take(py::handle value) {
     const Deferred* deferred = Deferred::from(value);
-    if (!deferred && !is_plain_on_host(value)) {
+    if (PyObject* part = host_only_part(value)) left_on_host_ = part;
+    if (!deferred && (!is_plain_on_host(value) || value.is(left_on_host_))) {
       has_other_tensors |= is_tensor(value);
       return py::none();
     }
@@ -108,6 +109,7 @@ class Cargo {
   std::vector<Source> sources_;
   std::unordered_map<PyObject*, size_t> numbers_;
   py::list taken_;
+  py::handle left_on_host_;
 };
 
 // Each tensor gets a storage of its own, as torch.save refuses several dtypes on one.

@@ -31,6 +31,8 @@ def as_seed(value: Any) -> int:
 
 
 def as_patterns(skip: Iterable[str] | str | None) -> tuple[str, ...]:
+    if not isinstance(skip, Iterable | None):
+        raise DdpsyncError(f"expected a list of names, not {skip!r}.")
     return (skip,) if isinstance(skip, str) else tuple(skip or ())
 
 

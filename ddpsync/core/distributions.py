@@ -2,11 +2,14 @@
 
 import abc
 import bisect
+import copy
+import enum
+import inspect
 import itertools
 import math
 import numbers
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,14 @@ from ddpsync.core.arguments import as_integer
 from ddpsync.core.streams import permutation
 from ddpsync.errors import DdpsyncError
 
-LARGEST: Any = object()  # None is a fine value to evaluate with, so it cannot be the default
+
+class _Default(enum.Enum):
+    """None is a fine value to evaluate with. An enum keeps its identity when it is pickled."""
+
+    LARGEST = enum.auto()
+
+
+LARGEST = _Default.LARGEST
 
 
 class Distribution(abc.ABC):
@@ -38,10 +48,10 @@ class Distribution(abc.ABC):
 
     def evaluate(self, name: str) -> Any:
         if self._evaluate is not LARGEST:
-            return self._evaluate
+            return _own_copy(self._evaluate)
         try:
-            return max(self.extremes)
-        except (TypeError, ValueError):
+            return _own_copy(max(self.extremes))
+        except (TypeError, ValueError, RuntimeError):
             raise DdpsyncError(
                 f"property {name!r} is {self!r}, which has no largest value to use with "
                 f"training=False. Give it one: {type(self).__name__}(..., evaluate=value)."
@@ -105,7 +115,9 @@ class Choice(Distribution):
         super().__init__(f"{self._values!r}, weights={[*map(float, shares)]}", possible, evaluate)
 
     def draw(self, key: int, step: int) -> Any:
-        return self._values[bisect.bisect_right(self._thresholds, _C.random_bits(key, step))]
+        return _own_copy(
+            self._values[bisect.bisect_right(self._thresholds, _C.random_bits(key, step))]
+        )
 
 
 class Shuffled(Distribution):
@@ -117,7 +129,8 @@ class Shuffled(Distribution):
 
     def draw(self, key: int, step: int) -> Any:
         block, turn = divmod(step, len(self._values))
-        return self._values[int(permutation(len(self._values), _C.random_bits(key, block))[turn])]
+        order = permutation(len(self._values), _C.random_bits(key, block))
+        return _own_copy(self._values[int(order[turn])])
 
 
 class Computed(Distribution):
@@ -126,6 +139,12 @@ class Computed(Distribution):
     def __init__(
         self, function: Callable[[random.Random, int], Any], *, evaluate: Any = LARGEST
     ) -> None:
+        try:
+            inspect.signature(function).bind("rng", "step")
+        except (TypeError, ValueError):
+            raise DdpsyncError(
+                f"a property's function must take (rng, step): {function!r}."
+            ) from None
         self._function = function
         super().__init__(getattr(function, "__qualname__", type(function).__name__), (), evaluate)
 
@@ -145,9 +164,21 @@ def _plain(value: Any) -> Any:
     return value.item() if is_scalar else value
 
 
+def _own_copy(value: Any) -> Any:
+    """Editing a drawn value must not change later draws."""
+    return (
+        copy.deepcopy(value)
+        if isinstance(value, list | dict | np.ndarray | torch.Tensor)
+        else value
+    )
+
+
 def _ordered(owner: str, values: Iterable[Any]) -> list[Any]:
-    # A set's order differs between processes.
-    is_ordered = isinstance(values, Iterable) and not isinstance(values, set | frozenset | str)
+    # A set's order differs between processes, and a dict's values would be ignored.
+    values = _plain(values)
+    is_ordered = isinstance(values, Iterable) and not isinstance(
+        values, set | frozenset | str | Mapping
+    )
     listed = [_plain(value) for value in values] if is_ordered else []
     if not listed:
         raise DdpsyncError(f"{owner} takes a list with at least one value, not {values!r}.")

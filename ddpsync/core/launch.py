@@ -6,21 +6,22 @@ import datetime
 import os
 import re
 import warnings
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ddpsync.core.arguments import as_device
+from ddpsync.core.arguments import Device, as_device
 from ddpsync.errors import DdpsyncError
 
-# Each launcher's names for the world size, rank, local rank and node rank.
-_TORCHRUN = (["WORLD_SIZE"], ["RANK"], ["LOCAL_RANK"], ["GROUP_RANK", "NODE_RANK"])
-_SLURM = (
-    ["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"],
-    ["SLURM_PROCID"],
-    ["SLURM_LOCALID"],
-    ["SLURM_NODEID"],
-)
+# The names that torchrun and SLURM give to each number. torchrun may run inside a SLURM task.
+_NAMES = {
+    "world_size": (["WORLD_SIZE"], ["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"]),
+    "rank": (["RANK"], ["SLURM_PROCID"]),
+    "local_rank": (["LOCAL_RANK"], ["SLURM_LOCALID"]),
+    "node_rank": (["GROUP_RANK", "NODE_RANK"], ["SLURM_NODEID"]),
+}
+_HOST_LISTS = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,46 +35,51 @@ class Process:
     device: torch.device
 
 
-def init(device: str | None = None, timeout: datetime.timedelta | float | None = None) -> Process:
+def init(
+    device: Device | None = None, timeout: datetime.timedelta | float | None = None
+) -> Process:
     """Starts the default process group under torchrun, SLURM or plain `python`, unless it exists.
 
     `device` is "cpu" or "cuda"; the default is a GPU if there is one. `timeout` is in seconds.
     """
-    world_size, rank, local_rank, node_rank = map(_first_integer, _launcher())
-    chosen = (
-        as_device("cpu")
-        if device == "cpu" or not (device or torch.cuda.is_available())
-        else _gpu(device, local_rank or 0)
-    )
+    if isinstance(timeout, int | float) and timeout > 0:
+        timeout = datetime.timedelta(seconds=timeout)
+    if not isinstance(timeout, datetime.timedelta | None):
+        raise DdpsyncError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    local_rank = _announced("local_rank")
+    chosen = _choose_device(device, local_rank)
     if not dist.is_initialized():
-        if isinstance(timeout, int | float):
-            timeout = datetime.timedelta(seconds=timeout)
-        backend = _backend(chosen)
-        if (world_size or 1) == 1:
-            dist.init_process_group(
-                backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1
-            )
-        else:
-            _complete_environment(rank)
-            dist.init_process_group(
-                backend, timeout=timeout, rank=rank or 0, world_size=world_size or 1
-            )
+        size = launched_world_size()
+        place: dict[str, Any] = (
+            {"store": dist.HashStore(), "rank": 0}
+            if size == 1
+            else {"rank": _complete_environment()}
+        )
+        dist.init_process_group(_backend(chosen), timeout=timeout, world_size=size, **place)
         atexit.register(_shut_down, os.getpid())
-    return Process(dist.get_rank(), dist.get_world_size(), local_rank or 0, node_rank or 0, chosen)
+    return Process(
+        dist.get_rank(),
+        dist.get_world_size(),
+        local_rank or 0,
+        _announced("node_rank") or 0,
+        chosen,
+    )
 
 
 def launched_world_size() -> int:
     """The number of ranks that the environment announces."""
-    return _first_integer(_launcher()[0]) or 1
+    return _announced("world_size") or 1
 
 
-def _launcher() -> tuple[list[str], ...]:
+def _announced(number: str) -> int | None:
+    general, slurm = _NAMES[number]
     # An sbatch script has SLURM's variables too, but is one process until it calls srun.
-    in_batch_script = (
+    in_script = (
         os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_NUM_TASKS" not in os.environ
     )
-    in_slurm_task = "SLURM_PROCID" in os.environ and not in_batch_script
-    return _SLURM if in_slurm_task and "WORLD_SIZE" not in os.environ else _TORCHRUN
+    return _first_integer(
+        general + slurm if "SLURM_PROCID" in os.environ and not in_script else general
+    )
 
 
 def _first_integer(names: list[str]) -> int | None:
@@ -85,11 +91,18 @@ def _first_integer(names: list[str]) -> int | None:
     return None
 
 
-def _gpu(device: str | None, local_rank: int) -> torch.device:
-    # Schedulers may show each rank only its own GPU.
-    index = local_rank % max(torch.cuda.device_count(), 1)
-    chosen = as_device(f"cuda:{index}" if device in (None, "cuda") else str(device))
-    torch.cuda.set_device(chosen)
+def _choose_device(device: Device | None, local_rank: int | None) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if local_rank is None and not dist.is_initialized():
+        local_rank = _announced("rank")
+    # With a group of the user's own and no local rank, the current GPU is the one that they chose.
+    if str(device) == "cuda" and local_rank is not None:
+        # Schedulers may show each rank only its own GPU.
+        device = f"cuda:{local_rank % max(torch.cuda.device_count(), 1)}"
+    chosen = as_device(device)
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
     return chosen
 
 
@@ -107,26 +120,24 @@ def _backend(device: torch.device) -> str:
     return "cpu:gloo,cuda:nccl"  # values on the host then never wait for the GPU
 
 
-def _complete_environment(rank: int | None) -> None:
+def _complete_environment() -> int:
+    """Adds the rendezvous that SLURM leaves out, and returns this process's rank."""
     environment = os.environ
-    if (
-        hosts := environment.get("SLURM_STEP_NODELIST")
-        or environment.get("SLURM_JOB_NODELIST")
-        or environment.get("SLURM_NODELIST")
-    ):
+    if hosts := next(filter(None, map(environment.get, _HOST_LISTS)), None):
         environment.setdefault("MASTER_ADDR", first_host(hosts))
     if (job := _first_integer(["SLURM_JOB_ID"])) is not None:
         # Jobs and steps that share a node get different ports, below the ephemeral range.
         step = _first_integer(["SLURM_STEP_ID"]) or 0
         environment.setdefault("MASTER_PORT", str(15000 + (job * 101 + step) % 15000))
     missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in environment]
-    if rank is None:
+    if (rank := _announced("rank")) is None:
         missing.append("RANK")
     if missing:
         raise DdpsyncError(
             f"the environment announces {launched_world_size()} ranks but lacks "
             f"{' and '.join(missing)}. Start the job with torchrun or srun, or set them."
         )
+    return rank or 0
 
 
 def first_host(hosts: str) -> str:

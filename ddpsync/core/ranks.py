@@ -30,7 +30,9 @@ class Ranks:
         self.rank: int = group.rank() if group else 0
         self.size = len(self.members)
         self._has_host_backend = not group or _torch_private.has_cpu_backend(group)
+        self._bound_device = group.bound_device_id if group else None
         self.checked_specs: set[str] = set()
+        self.default_spec: object = None  # of the latest call that had a step and no spec
         self.calls: dict[str, int] = {}  # by spec, for draws without a step
 
     @staticmethod
@@ -82,7 +84,7 @@ class Ranks:
         try:
             outcome: tuple[Any, str] = (compute(), "")
         except Exception as error:
-            failure, outcome = error, (None, f"{type(error).__name__}: {error}")
+            failure, outcome = error, (None, describe(error))
         outcomes: list[Any] = [None] * self.size
         with self._collective():
             dist.all_gather_object(outcomes, outcome, group=self._group())
@@ -119,7 +121,11 @@ class Ranks:
                 )
 
     def _device(self) -> torch.device:
-        return _CPU if self._has_host_backend or self.size == 1 else as_device("cuda")
+        return (
+            _CPU
+            if self._has_host_backend or self.size == 1
+            else as_device(self._bound_device or "cuda")
+        )
 
     @contextlib.contextmanager
     def _collective(self) -> Iterator[None]:
@@ -134,6 +140,10 @@ class Ranks:
 
 ALONE = Ranks(None)
 _known: weakref.WeakKeyDictionary[dist.ProcessGroup, Ranks] = weakref.WeakKeyDictionary()
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
 
 
 @functools.cache

@@ -42,6 +42,8 @@ class Spec:
             raise DdpsyncError(f"Spec takes a dict of names and distributions, not {properties!r}.")
         self.properties = {name: _as_property(name, kind) for name, kind in properties.items()}
         self.names = tuple(self.properties)
+        if not isinstance(recycles, str | None):
+            raise DdpsyncError(f"recycles must be a property's name or None, not {recycles!r}.")
         self.recycles = recycles if recycles in self.properties else None
         self.dim = as_integer("dim", dim)
         self.skip = as_patterns(skip)
@@ -57,13 +59,10 @@ class Spec:
         counts = getattr(self.properties.get(self.recycles or ""), "extremes", ())
         # How many cycles the largest count keeps, or 0 if that is not known.
         self.full_cycles: int = max((self.as_count(count) + 1 for count in counts), default=0)
-        # Ranks compare this text, so it holds nothing that varies between processes.
         listed = ", ".join(f"{name!r}: {self.properties[name]!r}" for name in sorted(self.names))
-        self.description = re.sub(
-            " at 0x[0-9a-f]+",
-            "",
+        self.description = comparable(
             f"Spec({{{listed}}}, recycles={self.recycles!r}, dim={self.dim}, "
-            f"skip={sorted(self.skip, key=str)}, seed={self.seed})",
+            f"skip={sorted(self.skip, key=str)}, seed={self.seed})"
         )
 
     def draw(self, step: int, training: bool = True) -> dict[str, Any]:
@@ -82,6 +81,11 @@ class Spec:
 
     def __repr__(self) -> str:
         return self.description
+
+
+def comparable(text: str) -> str:
+    """Drops the addresses from a repr, so that ranks can compare it."""
+    return re.sub(" at 0x[0-9a-f]+", "", text)
 
 
 def _as_property(name: str, kind: Property) -> Distribution | Broadcast:

@@ -15,13 +15,14 @@ from ddpsync import _C
 from ddpsync.core import loading
 from ddpsync.core.arguments import Device, as_device
 from ddpsync.core.distributions import Broadcast, Uniform
-from ddpsync.core.ranks import Group, Ranks
-from ddpsync.core.spec import COUNT, SKIP, Spec
+from ddpsync.core.ranks import Group, Ranks, describe
+from ddpsync.core.spec import COUNT, SKIP, Spec, comparable
 from ddpsync.core.trimming import Batch, apply_properties, rebuild
 from ddpsync.errors import DdpsyncError
 
 _SAME_SPEC = "Build the same Spec, seed included, on every rank."
 _SAME_BATCHES = f"Give all ranks' batches the same number of cycles, and {COUNT!r} to all or none."
+_SAME_DRAWS = "Pass every rank the same step, and functions that depend on (rng, step) alone."
 _NO_SPEC = "no spec"
 _COUNT_IN_BATCH = Spec({COUNT: Broadcast()})
 _worker_calls: collections.Counter[tuple[int, str]] = collections.Counter()
@@ -47,19 +48,17 @@ def sync_and_trim(
     >>> batch["aatype"].shape[-1] == batch["no_recycling_iters"][0, 0] + 1
     tensor(True)
     """
-    if spec is not None and not isinstance(spec, Spec):
-        raise DdpsyncError(f"spec must be a ddpsync.Spec, not {spec!r}. Wrap it in Spec(...).")
     if loading.current.get() is not None or get_worker_info() is not None:
         return _sync_while_loading(batch, spec, step, training, device)
 
     if not training:
-        spec = spec or _default_spec(batch)
+        spec = _spec_for(batch, spec)
         values = _local_values(batch, spec, 0, training)
     elif step is None:
         batch, spec, values = _take_from_source(batch, spec, None, Ranks.of(group), src)
     else:
-        checked = _checked_spec(batch, spec, Ranks.of(group, needs_others=False))
-        if checked.broadcast_names:
+        checked = _checked_spec(batch, spec, step, Ranks.of(group, needs_others=False))
+        if checked is None or checked.broadcast_names:
             batch, spec, values = _take_from_source(batch, spec, step, Ranks.of(group), src)
         else:
             spec, values = checked, checked.draw(step)
@@ -72,7 +71,11 @@ def _uniform_spec(cycles: int) -> Spec:
     return Spec({COUNT: Uniform(0, cycles - 1)})
 
 
-def _default_spec(batch: Any) -> Spec:
+def _spec_for(batch: Any, given: Spec | None) -> Spec:
+    if isinstance(given, Spec):
+        return given
+    if given is not None:
+        raise DdpsyncError(f"spec must be a ddpsync.Spec, not {given!r}. Wrap it in Spec(...).")
     if not isinstance(batch, dict | Mapping):
         raise DdpsyncError(
             f"without a spec the batch must be a mapping, to hold {COUNT!r}, but it is a "
@@ -83,33 +86,45 @@ def _default_spec(batch: Any) -> Spec:
     return _uniform_spec(_C.count_cycles(batch, -1, SKIP, ()))
 
 
-def _checked_spec(batch: Any, given: Spec | None, ranks: Ranks) -> Spec:
-    """Compares a spec with the other ranks' the first time that the group sees it."""
+def _checked_spec(batch: Any, given: Spec | None, step: int, ranks: Ranks) -> Spec | None:
+    """Compares a spec with the other ranks' the first time that the group sees it.
+
+    None stands for a bad batch that has yet to take part in a broadcast.
+    """
     try:
-        spec = given or _default_spec(batch)
+        spec = _spec_for(batch, given)
     except DdpsyncError:
-        if _NO_SPEC not in ranks.checked_specs:  # the others are waiting for this rank's spec
-            ranks.exchange(lambda: _default_spec(batch))
+        if ranks.default_spec is _COUNT_IN_BATCH:
+            return None
+        if ranks.default_spec is None:  # the others are waiting for this rank's spec
+            ranks.exchange(lambda: _spec_for(batch, given))
         raise
-    if spec.description not in ranks.checked_specs or not (
-        given or _NO_SPEC in ranks.checked_specs
-    ):
+    if spec.description not in ranks.checked_specs or not (given or ranks.default_spec):
         fix = _SAME_SPEC if given else _SAME_BATCHES
-        ranks.require_equal("the specs", ranks.exchange(lambda: spec.description), fix)
-        ranks.checked_specs.update([spec.description] if given else [spec.description, _NO_SPEC])
+        # Functions cannot be compared, but what they give can.
+        offers = ranks.exchange(lambda: (spec.description, _shown_draw(spec, step)))
+        ranks.require_equal("the specs", [offer[0] for offer in offers], fix)
+        ranks.require_equal("the draws", [offer[1] for offer in offers], _SAME_DRAWS)
+        ranks.checked_specs.add(spec.description)
+    if given is None:
+        ranks.default_spec = spec
     return spec
+
+
+def _shown_draw(spec: Spec, step: int) -> str:
+    return "" if spec.broadcast_names else comparable(repr(sorted(spec.draw(step).items())))
 
 
 def _take_from_source(
     batch: Batch, given: Spec | None, step: int | None, ranks: Ranks, src: int | None
 ) -> tuple[Batch, Spec, dict[str, Any]]:
     root = ranks.root(src)
-    description = given.description if given else _NO_SPEC
+    description = given.description if isinstance(given, Spec) else _NO_SPEC
     is_counted = step is None
     if step is None:
         step = ranks.calls[description] = ranks.calls.get(description, -1) + 1
     try:
-        spec = given or _default_spec(batch)
+        spec = _spec_for(batch, given)
         held = {
             name: _from_batch(batch, name) for name in spec.broadcast_names if name != spec.recycles
         }
@@ -123,10 +138,10 @@ def _take_from_source(
                 and spec.recycles in batch
             ):
                 values[spec.recycles] = _count_in(batch, spec)
-            drawn = pickle.dumps(values)  # as one leaf, since only the source knows their shapes
+            drawn = _pickled(values)
     except Exception as error:
         try:
-            ranks.broadcast(None, root, problem=f"{type(error).__name__}: {error}")
+            ranks.broadcast(None, root, problem=describe(error))
         except DdpsyncError:
             raise error from error.__cause__
         raise
@@ -140,6 +155,14 @@ def _take_from_source(
     if held:
         batch = rebuild(batch, items=message["batch"])
     return batch, spec, pickle.loads(message["drawn"])
+
+
+def _pickled(values: dict[str, Any]) -> bytes:
+    """Drawn values travel as one leaf, since only the source knows their shapes."""
+    try:
+        return pickle.dumps(values)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise DdpsyncError(f"the drawn values {values} cannot be pickled. Pass step=.") from error
 
 
 def _local_values(batch: Any, spec: Spec, step: int, training: bool) -> dict[str, Any]:
@@ -185,7 +208,7 @@ def _sync_while_loading(
             spec = loader.spec
             if step is None or spec.recycles in spec.broadcast_names:
                 return batch  # the loader does it all, in the main process
-    spec = spec or _default_spec(batch)
+    spec = _spec_for(batch, spec)
     if training and spec.broadcast_names and not (loader and spec is loader.spec):
         raise DdpsyncError(
             f"{spec.broadcast_names[0]!r} has to come from the source rank, and collate_fn cannot "

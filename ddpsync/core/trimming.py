@@ -34,7 +34,7 @@ def trim(
     # The usual arguments skip the checking calls, which cost as much as trimming a small tree.
     if type(cycles) is not int or not 0 < cycles <= INT64_MAX:
         cycles = as_integer("cycles", cycles, least=1)
-    if dim != -1:
+    if type(dim) is not int or dim != -1:
         dim = as_integer("dim", dim)
     if type(skip) is not tuple:
         skip = as_patterns(skip)

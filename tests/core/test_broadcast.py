@@ -56,6 +56,11 @@ def test_the_order_of_keys_does_not_matter(process):
     assert list(broadcast(tree).items()) == [(key, {"a": 1, "b": 2}[key]) for key in tree]
 
 
+def test_keys_that_read_alike(process):
+    tree = {1: "number", "1": "text"} if process.rank == 0 else {"1": None, 1: None}
+    assert broadcast(tree) == {1: "number", "1": "text"}
+
+
 def test_every_length_around_the_fixed_part_and_up_to_the_limit(process):
     for length in [*range(4020, 4040), 16 << 20]:
         values = torch.full((length,), process.rank + 1, dtype=torch.uint8, device=process.device)

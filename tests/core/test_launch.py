@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import ddpsync
+from ddpsync.core.launch import _choose_device
 from tests.helpers import (
     child_environment,
     count_of,
@@ -30,8 +31,9 @@ def test_one_process_and_an_sbatch_script_without_srun():
     )
 
 
-def test_slurm():
-    job = {
+@pytest.mark.parametrize("exported", [{}, {"WORLD_SIZE": "2"}])
+def test_slurm(exported):
+    job = exported | {
         "SLURM_NTASKS": "2",
         "SLURM_LOCALID": "0",
         "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
@@ -73,6 +75,18 @@ def test_a_missing_group_is_an_error_only_where_others_are_needed(monkeypatch, e
     assert count_of(ddpsync.sync_and_trim(openfold_batch(), training=False)) == 3
     with refused("lacks MASTER_ADDR"):
         ddpsync.init("cpu")
+
+
+def test_a_group_of_the_users_own_keeps_its_gpu(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    for name, result in [
+        ("is_available", True),
+        ("device_count", 4),
+        ("current_device", 3),
+        ("set_device", None),
+    ]:
+        monkeypatch.setattr(torch.cuda, name, lambda *_, result=result: result)
+    assert [str(_choose_device(None, local)) for local in (None, 1)] == ["cuda:3", "cuda:1"]
 
 
 def test_importing_starts_neither_cuda_nor_a_framework():

@@ -1,4 +1,5 @@
 import collections
+import copy
 import functools
 import pickle
 
@@ -71,6 +72,12 @@ def test_drawing_is_pure():
     assert generator_states() == before
 
 
+def test_editing_a_drawn_value_changes_no_later_draw():
+    spec = Spec({"x": Choice([[1, 2]])})
+    spec.draw(0)["x"].clear()
+    assert spec.draw(0) == {"x": [1, 2]}
+
+
 def test_other_properties_do_not_change_a_stream():
     spec = pickle.loads(pickle.dumps(Spec({"before": Bernoulli(0.5), "x": Uniform(0, 9)})))
     assert [spec.draw(step)["x"] for step in range(50)] == draws(Uniform(0, 9), 50)
@@ -86,13 +93,22 @@ def test_evaluation_takes_the_largest_or_the_given_value():
             "e": Computed(lambda rng, step: step, evaluate=9),
         }
     )
-    assert spec.draw(0, training=False) == {"a": 3, "b": False, "c": 384, "d": None, "e": 9}
+    assert copy.deepcopy(spec).draw(0, training=False) == {
+        "a": 3,
+        "b": False,
+        "c": 384,
+        "d": None,
+        "e": 9,
+    }
 
 
 def test_equal_specs_have_one_description():
     def build(names):
         return Spec(
-            {name: functools.partial(max) if name == "f" else Choice([object()]) for name in names}
+            {
+                name: functools.partial(lambda rng, step: 0) if name == "f" else Choice([object()])
+                for name in names
+            }
         )
 
     assert repr(build("fg")) == repr(build("gf"))
@@ -104,6 +120,8 @@ def test_equal_specs_have_one_description():
         (lambda: Uniform(3, 0), "at least 3"),
         (lambda: Uniform(0, 2.5), "integer"),
         (lambda: Bernoulli(float("nan")), "probability"),
+        (lambda: Choice({"a": 0.9, "b": 0.1}), "takes a list"),
+        (lambda: Spec({"x": lambda step: 0}), "must take"),
         (lambda: Choice([]), "at least one value"),
         (lambda: Shuffled({"a", "b"}), "takes a list"),
         *(

@@ -143,6 +143,18 @@ def test_a_rank_with_a_bad_batch_takes_part_before_it_raises(process, bad_rank, 
     assert is_unanimous(count_of(sync_and_trim(openfold_batch(), step=step, group=group)))
 
 
+def test_a_bad_batch_after_good_ones_whose_count_is_broadcast(process):
+    group, good = dist.new_group(), openfold_batch() | {COUNT: 1}
+    for batch in (good, None if process.rank else good, good):
+        with contextlib.nullcontext() if batch else refused("must be a mapping"):
+            assert count_of(sync_and_trim(batch, step=0, group=group)) == 1
+
+
+def test_functions_that_differ(process):
+    with refused("draws differ.*rank 1"):
+        sync_and_trim({}, Spec({"own": lambda rng, step: process.rank}), step=0)
+
+
 def test_a_rank_that_was_already_cut_shorter(process):
     cycles = 1 if process.rank else 3
     batch = openfold_batch(cycles) | {COUNT: torch.full((2, cycles), cycles - 1)}

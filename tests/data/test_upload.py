@@ -118,6 +118,16 @@ def test_a_slab_is_not_reused_while_its_copy_is_pending(pretend):
     assert slots[0] != slots[1]
 
 
+def pack_sequences(samples):
+    return torch.nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(2)])
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_packed_sequence_keeps_its_sizes_on_the_host(count):
+    (batch,) = Loader(range(1), num_workers=count, collate_fn=pack_sequences, device="meta")
+    assert batch.data.is_meta and batch.batch_sizes.tolist() == [2, 2, 1]
+
+
 def test_devices_without_the_kernel():
     for count in (0, 1):
         (batch,) = Loader(Cycles(1), num_workers=count, spec=SPEC, device="meta")
