@@ -70,11 +70,9 @@ class Ranks:
 
     def broadcast(self, tree: T, root: int, problem: str = "") -> T:
         """Raises `problem`, if any, after taking part. The source's is raised on every rank."""
-        try:
-            group = self._group() if self.size > 1 else None
+        group = self._group() if self.size > 1 else None
+        with _Waiting(self.global_rank, _C.CollectiveError):
             return _C.broadcast(tree, problem, group, root, self.members[root], self._device())
-        except _C.CollectiveError as error:
-            raise CommunicationError.from_backend(self.global_rank, error) from None
 
     def exchange(self, compute: Callable[[], T]) -> list[T]:
         """Returns every rank's `compute()`. If one of them raises, all ranks do."""
@@ -131,11 +129,30 @@ class Ranks:
     def _collective(self) -> Iterator[None]:
         # A side stream keeps host values from waiting for the kernels that the caller has queued.
         stream = None if self._has_host_backend else side_stream(self._device())
-        try:
-            with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-                yield
-        except RuntimeError as error:
-            raise CommunicationError.from_backend(self.global_rank, error) from None
+        on_stream = torch.cuda.stream(stream) if stream else contextlib.nullcontext()
+        with _Waiting(self.global_rank, RuntimeError), on_stream:
+            yield
+
+
+# Called with True before each collective of ours and False after it, so that Monitor can time them.
+wait_listeners: list[Callable[[bool], None]] = []
+
+
+class _Waiting:
+    """Surrounds a collective, whose backend fails with `failure`."""
+
+    def __init__(self, rank: int, failure: type[Exception]) -> None:
+        self._rank, self._failure = rank, failure
+
+    def __enter__(self) -> None:
+        for listener in wait_listeners:
+            listener(True)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for listener in wait_listeners:
+            listener(False)
+        if isinstance(error, self._failure):
+            raise CommunicationError.from_backend(self._rank, error) from None
 
 
 ALONE = Ranks(None)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import lmdb
+import torch.distributed as dist
 
 from ddpsync import _C
 from ddpsync.core.arguments import as_integer
@@ -50,6 +51,7 @@ class SharedCache:
         self.max_bytes = as_integer("max_bytes", max_bytes, least=0, most=1 << 44)
         # Found on first use, or before a worker starts: by then the ranks know of each other.
         self._folder: Path | None = None
+        self._found_alone_by: int | None = None  # the process, if it had no group yet
         _caches.add(self)
         # Spawned workers may build this cache again. Joining now keeps theirs between epochs.
         with contextlib.suppress(OSError):
@@ -86,12 +88,21 @@ class SharedCache:
         return vars(self)
 
     def _find_folder(self) -> Path:
-        if self._folder is None:
+        if self._folder is None or self._has_met_other_ranks():
             self._folder = join_folder(self.name, self.max_bytes)
+            self._found_alone_by = None if dist.is_initialized() else os.getpid()
         return self._folder
 
+    def _has_met_other_ranks(self) -> bool:
+        """Lightning's first rank is a lone process until it starts the others."""
+        return (
+            self._found_alone_by is not None
+            and dist.is_initialized()
+            and self._found_alone_by == os.getpid()
+        )
+
     def _store(self) -> "_Store":
-        if store := _stores.get(self._folder):
+        if (store := _stores.get(self._folder)) and not self._has_met_other_ranks():
             return store
         try:
             if not self._find_folder().exists():  # unpickled after its job had ended

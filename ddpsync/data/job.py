@@ -24,7 +24,8 @@ from ddpsync.errors import DdpsyncError
 # Note [Folder lifetime]
 # Each process that joins a folder holds a shared POSIX lock on its `members` file. The kernel drops
 # it when the process dies, and workers do not inherit it. So a folder on which an exclusive lock
-# can be had belongs to a dead job, and whoever comes by removes it.
+# can be had belongs to a dead job, and whoever comes by removes it. A worker that builds
+# a cache itself leaves a file named after its main process instead, which outlasts the epoch.
 _memberships: dict[Path, IO[bytes]] = {}
 
 _LAUNCH_VARIABLES = (
@@ -38,9 +39,7 @@ _LAUNCH_VARIABLES = (
 
 def join_folder(name: str, size: int) -> Path:
     """Returns this job's folder for `name`, in memory if `size` bytes fit, else on disk."""
-    in_memory, on_disk = (
-        Path(base, f"ddpsync-{os.getuid()}") for base in ("/dev/shm", tempfile.gettempdir())
-    )
+    in_memory, on_disk = _roots()
     fits = (
         os.access(in_memory.parent, os.W_OK)
         and 2 * size <= shutil.disk_usage(in_memory.parent).total
@@ -49,15 +48,33 @@ def join_folder(name: str, size: int) -> Path:
     folder = root / hashlib.sha256(repr((_job_token(), name)).encode()).hexdigest()[:32]
     if folder in _memberships:
         return folder
-    if (other := on_disk if fits else in_memory).exists():
-        with _locked(other):
-            _remove_dead_folders(other)
+    _sweep()
     with _locked(root):
-        _remove_dead_folders(root)
         folder.mkdir(exist_ok=True)
-        members = _memberships[folder] = (folder / "members").open("a+b")
-        fcntl.lockf(members, fcntl.LOCK_SH)
+        if get_worker_info() is not None:
+            (folder / f"main {_main_process()}").touch()
+        else:
+            members = _memberships[folder] = (folder / "members").open("a+b")
+            fcntl.lockf(members, fcntl.LOCK_SH)
     return folder
+
+
+def _roots() -> list[Path]:
+    return [Path(base, f"ddpsync-{os.getuid()}") for base in ("/dev/shm", tempfile.gettempdir())]
+
+
+def _identify(process: object) -> str | None:
+    """Tells a running process from any other that had its id."""
+    try:
+        state, *fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if state == "Z" else f"{process} {fields[18]}"
+
+
+def _main_process() -> str | None:
+    parent = multiprocessing.parent_process()
+    return _identify(parent.pid if parent and get_worker_info() is not None else os.getpid())
 
 
 def _job_token() -> str:
@@ -70,9 +87,7 @@ def _job_token() -> str:
         # The first rank to get here names the job. This is no collective: nobody waits.
         store = _torch_private.default_store()
         return repr(store.compare_set("ddpsync/job", "", uuid.uuid4().hex))
-    process = getattr(multiprocessing.parent_process(), "pid", None) if in_worker else os.getpid()
-    started = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[19]
-    return f"{process} {started}"
+    return str(_main_process())
 
 
 @contextlib.contextmanager
@@ -92,21 +107,29 @@ def _locked(root: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _remove_dead_folders(root: Path) -> None:
-    # Closing a second descriptor of our own `members` would drop our lock on it.
-    for folder in set(root.iterdir()) - set(_memberships):
-        with contextlib.suppress(OSError), (folder / "members").open("a+b") as members:
-            fcntl.lockf(members, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder)
+def _sweep(ending: str | None = None) -> None:
+    """Removes the folders of dead jobs. The main process `ending` counts as dead."""
+    for root in filter(Path.exists, _roots()):
+        with _locked(root):
+            # Closing a second descriptor of our own `members` would drop our lock on it.
+            for folder in set(root.iterdir()) - set(_memberships):
+                mains = {path.name.removeprefix("main ") for path in folder.glob("main *")} - {
+                    ending
+                }
+                if any(_identify(main.split()[0]) == main for main in mains):
+                    continue
+                with contextlib.suppress(OSError), (folder / "members").open("a+b") as members:
+                    fcntl.lockf(members, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)
 
 
 @atexit.register
 def _leave_folders() -> None:
-    while _memberships:
-        folder, members = _memberships.popitem()
-        with _locked(folder.parent):
-            members.close()
-            _remove_dead_folders(folder.parent)
+    _forget_memberships()
+    with contextlib.suppress(
+        OSError, DdpsyncError
+    ):  # a program that used no cache must not fail here
+        _sweep(ending=_identify(os.getpid()))
 
 
 def _forget_memberships() -> None:

@@ -16,7 +16,8 @@ from ddpsync.core.spec import Spec
 from ddpsync.core.sync import sync_and_trim
 from ddpsync.data.fetch import Fetcher
 from ddpsync.data.gather import Receipts
-from ddpsync.data.passes import Pass
+from ddpsync.data.passes import Pass, PlannedPass, StreamPass, stream_length
+from ddpsync.data.planner import Planner, Settings
 from ddpsync.data.sampling import Cost, Sampling
 from ddpsync.data.schedule import Schedule
 from ddpsync.data.workers import Workers
@@ -117,29 +118,23 @@ class Loader:
             raise DdpsyncError(str(error)) from None
 
         generator_seed = generator.initial_seed() if generator else 0
-        self.sampler = Schedule(
-            Sampling(
-                dataset,
-                self.batch_size,
-                orders[0],
-                sampler,
-                batch_sampler,
-                drop_last,
-                generator_seed,
-                cost,
-            ),
-            spec=spec,
-            seed=as_seed(seed),
-            training=training,
-            shard=shard,
-            pad=pad and not training,
-            from_rank_zero=from_rank_zero,
-            accumulate=as_integer("accumulate", accumulate, least=1),
-            steps_per_epoch=None
-            if steps_per_epoch is None
-            else as_integer("steps_per_epoch", steps_per_epoch, least=1),
-            num_workers=self.num_workers,
+        sampling = Sampling(
+            dataset,
+            self.batch_size,
+            orders[0],
+            sampler,
+            batch_sampler,
+            drop_last,
+            generator_seed,
+            cost,
         )
+        if steps_per_epoch is not None:
+            steps_per_epoch = as_integer("steps_per_epoch", steps_per_epoch, least=1)
+        settings = Settings(
+            spec, bool(training), shard, pad and not training, from_rank_zero, steps_per_epoch
+        )
+        self.sampler = Schedule(as_seed(seed), as_integer("accumulate", accumulate, least=1))
+        self.planner = Planner(sampling, settings, self.sampler)
         is_batched = orders[2] or batch_size is not None
         self._fetcher = Fetcher(
             dataset,
@@ -164,17 +159,22 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received. It is the same on every rank."""
-        return self.sampler.state_dict()
+        return self.sampler.state(self.planner.shared_length())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Has the next pass finish the state's epoch, on any number of ranks."""
-        self.sampler.load_state_dict(state)
+        self.sampler.restore(state, self.planner.shared_length())
         self._running = None
 
     def gather(self, values: Any) -> Any:
         """Takes a result for each sample of this rank's pass. Returns all, in sampler order."""
         if self.training:
             raise DdpsyncError("gather() is for evaluation. Build the Loader with training=False.")
+        if not self._communicates() and self.planner.sampling.sharded_sampler():
+            raise DdpsyncError(
+                "with shard=False, gather() has only this rank's results. Remove the "
+                "DistributedSampler and let the Loader shard."
+            )
         return self._receipts.gather(values, self._ranks())
 
     def __len__(self) -> int:
@@ -184,7 +184,17 @@ class Loader:
             return running.length
         ranks = self._ranks(needs_others=False)
         is_early = ranks is ALONE and self._communicates()  # the process group may come later
-        length = self.sampler.length(launched_world_size() if is_early else ranks.size, ranks.rank)
+        world_size = launched_world_size() if is_early else ranks.size
+        if self.planner.sampling.is_stream:
+            # Training ends with the shortest shard, which this rank cannot know.
+            is_known = self.planner.settings.steps_per_epoch or not self.training or world_size == 1
+            if not is_known or (length := stream_length(self.planner)) is None:
+                raise TypeError(
+                    "this IterableDataset's epoch has no known length; steps_per_epoch= gives it "
+                    "one"
+                )
+            return length
+        length = self.planner.length(world_size, ranks.rank)
         self._first_length = self._first_length or length
         return length
 
@@ -204,23 +214,34 @@ class Loader:
                 group=self._group,
             )
 
-        early_device = None if self._syncs_late else device
-        current = Pass(self.sampler, self._ranks(), lambda: self._workers(early_device), finish)
-        self._running, self._receipts = current, current.receipts
-        try:
-            yield from current
-        except GeneratorExit:
-            self._warn_if_capped(current)
-            raise
-        finally:
-            current.close()
-            if self._running is current:
-                self._running = None
+        kind = StreamPass if self.planner.sampling.is_stream else PlannedPass
+        while True:
+            current = kind(
+                self.planner,
+                self._ranks(),
+                self._workers(None if self._syncs_late else device),
+                finish,
+            )
+            self._running, self._receipts, self.sampler.is_running = current, current.receipts, True
+            try:
+                yield from current
+            except GeneratorExit:
+                self._warn_if_capped(current)
+                raise
+            finally:
+                current.close()
+                if self._running is current:
+                    self._running, self.sampler.is_running = None, False
+            if not self.sampler.began_too_early(current.progress):
+                return
 
     def rehearsal(self, dataset: Any) -> "Loader":
         """For `audit`: a fresh copy that reads `dataset`. Running it leaves this one as it is."""
         twin = copy.copy(self)
-        twin.sampler = self.sampler.rewound()
+        twin.sampler = Schedule(self.sampler.seed, self.sampler.accumulate)
+        twin.planner = Planner(
+            self.planner.sampling.detached(), self.planner.settings, twin.sampler
+        )
         twin._fetcher = dataclasses.replace(self._fetcher, dataset=dataset)
         twin._options = self._options | {"persistent_workers": False}
         twin._device = twin._first_length = None
@@ -230,7 +251,7 @@ class Loader:
         return vars(self) | {"_persistent": None, "_running": None}
 
     def _communicates(self) -> bool:
-        return self.training or self.sampler.shard
+        return self.training or self.planner.settings.shard
 
     def _ranks(self, needs_others: bool = True) -> Ranks:
         return Ranks.of(self._group, needs_others=needs_others) if self._communicates() else ALONE

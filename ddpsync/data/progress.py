@@ -20,13 +20,16 @@ class Progress:
 
     epoch: int
     first_step: int | None = None  # the step of the epoch's first draw, once it is known
+    # With steps_per_epoch: how many of the sampler's items came before this epoch, and end with it.
+    offset: int | None = None
+    end_offset: int | None = None
     done: int = 0  # batches that each rank has received
     total: int | None = None  # batches that each rank will have received, if that is known
     world_size: int = 1
     batch_size: int | None = None
     stream_workers: int | None = None  # the workers of an IterableDataset, which decide its order
     plan: Plan | None = None
-    done_before_plan: int = 0  # `done` when the plan was at its `start`
+    done_at_start: int = 0  # `done` when this pass began, and the plan was at its `start`
     recipe: Recipe | None = None  # makes the plan again, if that can be done
 
     @property
@@ -41,7 +44,7 @@ class Progress:
     def _stored_plan(self) -> dict[str, Any] | None:
         if self.plan is None:
             return None
-        start = self.plan.start + (self.done - self.done_before_plan) * self.world_size
+        start = self.plan.start + (self.done - self.done_at_start) * self.world_size
         if self.recipe:
             return {"start": start, "recipe": dataclasses.asdict(self.recipe)}
         rest = self.plan.rest(start, spares=self.world_size - 1)
@@ -67,7 +70,7 @@ class Progress:
                     f"and is now {dataset_length}. To train on new data, call set_epoch() instead."
                 )
             progress = Progress(
-                **{name: state[name] for name in _NUMBERS}, done_before_plan=state["done"]
+                **{name: state[name] for name in _NUMBERS}, done_at_start=state["done"]
             )
             if (stored := state["plan"]) and "recipe" in stored:
                 progress.recipe = Recipe(**stored["recipe"])
@@ -84,7 +87,17 @@ class Progress:
             ) from None
 
 
-_NUMBERS = ("epoch", "first_step", "done", "total", "world_size", "batch_size", "stream_workers")
+_NUMBERS = (
+    "epoch",
+    "first_step",
+    "offset",
+    "end_offset",
+    "done",
+    "total",
+    "world_size",
+    "batch_size",
+    "stream_workers",
+)
 _ARRAYS = ("indices", "ends", "order", "places")
 
 

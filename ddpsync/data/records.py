@@ -45,6 +45,8 @@ def _canonical(key: Any) -> Any:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and not value.flags.writeable:
+            return value.copy().__reduce_ex__(5)  # or it would come back read-only
         is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
         if (
             not is_plain

@@ -1,13 +1,14 @@
 """Turns a loader's sampler, or its own shuffle, into the batches of an epoch."""
 
+import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from ddpsync.core.streams import derive_key, permutation
 from ddpsync.data.plan import Array, Batches, as_indices
@@ -15,6 +16,9 @@ from ddpsync.data.seeding import globals_restored, seed_globals
 from ddpsync.errors import DdpsyncError
 
 Cost = Sequence[float] | Array | torch.Tensor | Callable[[list[Any]], float]
+
+# Endless samplers often claim a huge length. There is no need to carry on where those stopped.
+_ENDLESS = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +53,15 @@ class Sampling:
     cost: Cost | None
 
     @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    @property
     def is_custom(self) -> bool:
         return self.sampler is not None or self.batch_sampler is not None
 
     def dataset_length(self) -> int | None:
-        return len(self.dataset) if isinstance(self.dataset, Sized) else None
+        return _length(self.dataset)
 
     def recipe(self, seed: int, epoch: int) -> Recipe:
         samples = self.dataset_length()
@@ -62,24 +70,33 @@ class Sampling:
         key = derive_key(seed, "order", epoch, self.generator_seed) if self.shuffle else None
         return Recipe(samples, key, self.batch_size or 1, self.drop_last)
 
-    def batches(self, seed: int, epoch: int, count: int | None, repeats: bool) -> Batches:
-        """At most `count` batches. With `repeats`, the data comes round again to make that many."""
+    def declared_batches(self) -> int | None:
+        """How many batches there are by the sampler's or dataset's own account."""
+        source = next(
+            each for each in (self.batch_sampler, self.sampler, self.dataset) if each is not None
+        )
+        items, size = _length(source), self.batch_size or 1
+        if items is None or self.batch_sampler is not None:
+            return items
+        return items // size if self.drop_last else -(-items // size)
+
+    def batches(self, seed: int, epoch: int, count: int | None, offset: int | None) -> Batches:
+        """At most `count` batches. With `offset`, that many from there on, round and round."""
         size = self.batch_size or 1
-        if not self.is_custom and count is not None and repeats:
-            return Batches(self._stretch(seed, epoch * count * size, count * size), size)
+        if not self.is_custom and count is not None and offset is not None:
+            return Batches(self._stretch(seed, offset, count * size), size)
         if not self.is_custom:
             indices = self.recipe(seed, epoch).batches().indices
             return Batches(indices[: count and count * size], size)
         with globals_restored():
             seed_globals(derive_key(seed, "sampler", epoch))
-            for sampler in nested_samplers(self.sampler, self.batch_sampler):
+            for sampler in self.samplers():
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
-            repeats = repeats and count is not None
             if self.batch_sampler is not None:
-                return Batches.of(itertools.islice(_rounds(self.batch_sampler, repeats), count))
-            keys = itertools.islice(_rounds(self.sampler, repeats), count and count * size)
-            return _cut(as_indices(list(keys)), size, self.drop_last)
+                return Batches.of(_items(self.batch_sampler, count, offset))
+            keys = list(_items(self.sampler, count and count * size, offset))
+            return _cut(as_indices(keys), size, self.drop_last)
 
     def _stretch(self, seed: int, first: int, count: int) -> Array:
         """A stretch of one pass after another, so that short epochs leave no sample out."""
@@ -90,13 +107,19 @@ class Sampling:
         joined = np.concatenate([self.recipe(seed, number).order() for number in passes])
         return joined[first % samples :][:count].copy()
 
-    def refuse_sharded_sampler(self) -> None:
-        for sampler in nested_samplers(self.sampler, self.batch_sampler):
-            if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-                raise DdpsyncError(
-                    f"{type(sampler).__name__} shards itself over {sampler.num_replicas} ranks, "
-                    "and sharding it again would drop data. Remove it, or pass shard=False."
-                )
+    def samplers(self) -> list[Any]:
+        return list(nested_samplers(self.sampler, self.batch_sampler))
+
+    def sharded_sampler(self) -> DistributedSampler[Any] | None:
+        sharded = (each for each in self.samplers() if isinstance(each, DistributedSampler))
+        return next((each for each in sharded if each.num_replicas > 1), None)
+
+    def detached(self) -> "Sampling":
+        """A copy with samplers of its own, as far as they can be copied: they may have state."""
+        try:
+            return copy.deepcopy(self, {id(self.dataset): self.dataset, id(self.cost): self.cost})
+        except TypeError:
+            return self
 
     def costs(self, batches: Batches) -> Array:
         if callable(self.cost):
@@ -131,14 +154,31 @@ def nested_samplers(*outer: Any) -> Iterator[Any]:
             waiting += [getattr(sampler, name, None) for name in ("batch_sampler", "sampler")]
 
 
-def _rounds(sampler: Any, repeats: bool) -> Iterator[Any]:
-    while True:
+def _length(source: Any) -> int | None:
+    try:
+        return len(source)
+    except (
+        TypeError,
+        NotImplementedError,
+    ):  # wrappers have a __len__ that fails with the inner one
+        return None
+
+
+def _items(sampler: Any, count: int | None, offset: int | None) -> Iterator[Any]:
+    if offset is None or count is None:
+        return itertools.islice(sampler, count)
+    length = _length(sampler) or _ENDLESS
+    skipped = offset % length if length < _ENDLESS else 0
+    return itertools.islice(_rounds(sampler), skipped, skipped + count)
+
+
+def _rounds(sampler: Any) -> Iterator[Any]:
+    is_empty = False
+    while not is_empty:
         is_empty = True
         for item in sampler:
             is_empty = False
             yield item
-        if is_empty or not repeats:
-            return
 
 
 def _cut(indices: Array, size: int, drop_last: bool) -> Batches:

@@ -72,6 +72,7 @@ class Deliveries:
 
     def __init__(self, workers: Workers, results: Iterator[Any]) -> None:
         self._workers = workers
+        self.device = workers.device
         self._pass = workers.passes
         self._results = results
         self._ahead: Delivery | Exception | None = None

@@ -71,6 +71,13 @@ def same_data(ranks: Ranked) -> str | None:
                 f"indices, starting {identities[pair[0]][:6].tolist()}" if by_index else "batches"
             )
             return f"ranks {pair[0]} and {pair[1]} get the same {len(identities[pair[0]])} {what}"
+        labels = {
+            rank: np.array(epoch.labels)
+            for rank, epoch in epochs.items()
+            if not _repeats(np.array(epoch.labels))
+        }
+        if not by_index and (pair := _first_equal_pair(labels, least=_LEAST_TELLING)):
+            return f"ranks {pair[0]} and {pair[1]} get batches that differ only in their noise"
         if workers := _same_data_in_workers(epochs):
             return workers
         overlaps.append(_overlap(epochs, by_index))
@@ -107,7 +114,7 @@ def _overlap(epochs: dict[int, Epoch], by_index: bool) -> str | None:
             parts.append(np.array(read or epoch.contents[:-1], np.int64))
     shared, total = _repeats(np.concatenate(parts)), sum(map(len, parts))
     # A few equal contents may be duplicates in the data itself.
-    if any(map(_repeats, parts)) or shared <= (0 if by_index else total // 4):
+    if any(map(_repeats, parts)) or shared <= (0 if by_index else max(total // 16, 2)):
         return None
     return f"{shared} of {total} samples also go to another rank"
 
@@ -115,6 +122,8 @@ def _overlap(epochs: dict[int, Epoch], by_index: bool) -> str | None:
 def missed_data(ranks: Ranked) -> str | None:
     samples = _any(ranks).samples
     if not sees_indices(ranks) or samples is None or _any(ranks).has_replacement:
+        return None
+    if _any(ranks).shares_one_plan:  # it deals out all that its sampler chose
         return None
     shortfalls = []
     for number in range(len(_any(ranks).epochs)):
@@ -124,8 +133,6 @@ def missed_data(ranks: Ranked) -> str | None:
         given = np.concatenate([batches.indices for batches in listed])
         # Drawing as many as there are, with repeats, leaves some out by design.
         if any(_repeats(batches.indices[: -batches.sizes()[-1]]) for batches in listed):
-            return None
-        if _any(ranks).shares_one_plan and _repeats(given) >= len(ranks) * listed[0].sizes().max():
             return None
         one_step = len(ranks) * max(int(batches.sizes().max()) for batches in listed)  # drop_last
         missed = samples - len(np.unique(given))
@@ -173,14 +180,14 @@ def same_order(ranks: Ranked) -> str | None:
 
 
 def same_randomness(ranks: Ranked) -> str | None:
-    first_use: dict[tuple[str, int, int], str] = {}
+    first_use: dict[tuple[str, int], str] = {}
     for rank, observation in ranks.items():
         for number, epoch in enumerate(observation.epochs):
             for sighting in epoch.sightings:
                 worker = "" if sighting.worker is None else f", worker {sighting.worker}"
                 place = f"rank {rank}{worker}, epoch {number}"
-                for name, states in sighting.draws.items():
-                    other = first_use.setdefault((name, *states), place)
+                for name, state in sighting.draws.items():
+                    other = first_use.setdefault((name, state), place)
                     if other != place:
                         return (
                             f"the dataset draws the same numbers from {name} in ({other}) and "

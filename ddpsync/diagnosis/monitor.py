@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpsync import _C, _torch_private
 from ddpsync.core.arguments import as_integer
-from ddpsync.core.ranks import Group, Ranks
+from ddpsync.core.ranks import Group, Ranks, wait_listeners
 from ddpsync.core.spec import COUNT
 from ddpsync.diagnosis.clocks import GpuClock, HostClock
 from ddpsync.diagnosis.report import StepReport
@@ -22,8 +22,8 @@ _MOST_PENDING = 256
 
 
 class _Step:
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self) -> None:
+        self.number = 0
         self.phases: list[Phase] = []  # each begins at its stamp and lasts until the next
         self.stamps: list[Any] = []
         self.count: int | None = None
@@ -59,7 +59,8 @@ class Monitor:
         )
         self._pending: collections.deque[_Step] = collections.deque()
         self._step: _Step | None = None
-        self._begun = 0
+        self._ended = 0
+        self._has_trained = False
         self._depth = 0  # a model may call itself
         self._in_backward = False
 
@@ -79,6 +80,7 @@ class Monitor:
         self._record(wait=True)
         self._clock = GpuClock(device) if device and device.type == "cuda" else HostClock()
         handles = self._add_hooks()
+        wait_listeners.append(self._around_collective)
         try:
             self._begin_step()
             for batch in loader:
@@ -93,6 +95,7 @@ class Monitor:
             raise
         finally:
             self._step = None
+            wait_listeners.remove(self._around_collective)
             for handle in handles:
                 handle.remove()
 
@@ -110,14 +113,23 @@ class Monitor:
     # Steps
 
     def _begin_step(self) -> None:
-        self._step, self._depth, self._in_backward = _Step(self._begun), 0, False
+        self._step, self._depth, self._in_backward = _Step(), 0, False
         self._mark(Phase.DATA)
 
     def _end_step(self) -> None:
         self._mark(Phase.AFTER)
-        self._begun += 1
-        if self._step and len(self._pending) < _MOST_PENDING:
-            self._pending.append(self._step)
+        if (step := self._step) is None:
+            return
+        # Ranks may evaluate unequal numbers of batches, so once there is training, only it counts.
+        trains = Phase.BACKWARD in step.phases
+        if trains and not self._has_trained:
+            self._has_trained, self._ended = True, 0
+            self._rows.clear()
+            self._pending.clear()
+        if trains == self._has_trained:
+            step.number, self._ended = self._ended, self._ended + 1
+            if len(self._pending) < _MOST_PENDING:
+                self._pending.append(step)
         self._record(wait=False)
 
     def _mark(self, phase: Phase) -> None:
@@ -153,13 +165,17 @@ class Monitor:
 
     # Hooks
 
+    def _around_collective(self, is_entering: bool) -> None:
+        if step := self._step:
+            self._mark(Phase.SYNC if is_entering else step.phases[-2])
+
     def _enter_wrapper(self, model: Any, inputs: Any) -> None:
         self._mark(Phase.SYNC)
 
     def _enter_forward(self, model: Any, inputs: Any) -> None:
         self._depth += 1
         if (step := self._step) and self._depth == 1 and not self._in_backward:
-            self._mark(Phase.COMPUTE)
+            self._mark(Phase.FORWARD)
             step.forwards += 1
             step.syncs = getattr(self._model, "require_backward_grad_sync", True)
             if inputs and step.count is None:
@@ -176,7 +192,7 @@ class Monitor:
     def _enter_backward(self, gradients: Any) -> None:
         if not self._in_backward:
             self._in_backward = True
-            self._mark(Phase.COMPUTE)
+            self._mark(Phase.BACKWARD)
             _torch_private.after_backward(self._finish_gradients)
 
     def _finish_gradients(self) -> None:

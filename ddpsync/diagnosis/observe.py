@@ -72,12 +72,12 @@ def observe(
     return Observation(
         seen,
         samples=None
-        if is_ours and loader.sampler.steps_per_epoch
+        if is_ours and loader.planner.settings.steps_per_epoch
         else _sample_count(dataset, samplers),
         is_spied_on=stand_in is not loader,
         is_training=not is_ours or loader.training,
         has_replacement=any(getattr(sampler, "replacement", False) for sampler in samplers),
-        shares_one_plan=is_ours and loader.sampler.shard and not loader.sampler.is_stream,
+        shares_one_plan=is_ours and loader.planner.shared_length() is not None,
     )
 
 
@@ -89,7 +89,7 @@ def _length(loader: Any) -> int | None:
 
 
 def _samplers(loader: Any) -> list[Any]:
-    owner = loader.sampler.sampling if isinstance(loader, Loader) else loader
+    owner = loader.planner.sampling if isinstance(loader, Loader) else loader
     return list(
         nested_samplers(getattr(owner, "batch_sampler", None), getattr(owner, "sampler", None))
     )
@@ -99,8 +99,10 @@ def _sample_count(dataset: Any, samplers: list[Any]) -> int | None:
     for sampler in samplers:
         if isinstance(sampler, torch.utils.data.SubsetRandomSampler):
             return len(set(map(int, sampler.indices)))
-        if isinstance(sampler, torch.utils.data.WeightedRandomSampler):
-            return None
+        if isinstance(
+            sampler, torch.utils.data.RandomSampler | torch.utils.data.WeightedRandomSampler
+        ):
+            return len(sampler) if isinstance(sampler, torch.utils.data.RandomSampler) else None
     return len(dataset) if isinstance(dataset, Sized) else None
 
 
@@ -108,8 +110,9 @@ def _restore_at_exit(stack: contextlib.ExitStack, owners: list[Any]) -> None:
     for owner in owners:
         for generator in spy.find_generators(owner, "").values():
             stack.callback(spy.set_state, generator, spy.get_state(generator))
-        if "epoch" in getattr(owner, "__dict__", ()):
-            stack.callback(setattr, owner, "epoch", owner.epoch)
+        for name, value in getattr(owner, "__dict__", {}).items():
+            if "epoch" in name:  # whatever set_epoch() sets
+                stack.callback(vars(owner).__setitem__, name, value)
 
 
 def _stand_in(loader: Any, folder: Path) -> Any:
@@ -153,7 +156,9 @@ def _run(loader: Iterable[Any], batches: int, names: Sequence[str]) -> Epoch:
             {path: spy.fingerprint(leaf) for path, leaf in tensors if _is_varied(leaf)}
         )
         epoch.labels.append(
-            spy.fingerprint([leaf for path, leaf in tensors if path not in epoch.noise[-1]])
+            spy.fingerprint(
+                [leaf for path, leaf in tensors if path not in (*epoch.noise[-1], *names)]
+            )
         )
         held = batch if isinstance(batch, Mapping) else {}
         epoch.properties.append({name: _describe(held[name]) for name in names if name in held})
@@ -194,7 +199,8 @@ def _list_indices(loader: Any, most: int) -> Batches | None:
 
 def _index_batches(loader: Any) -> Iterator[Any] | None:
     if isinstance(loader, Loader):
-        return loader.sampler.latest_indices()
+        deal = loader.planner.latest_deal
+        return None if deal is None else map(deal.indices, range(len(deal)))
     # Accelerate's dispatcher reads everything on one rank, so its sampler says nothing of the
     # others.
     is_dispatched = type(loader).__name__ == "DataLoaderDispatcher"

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from ddpsync.diagnosis.timing import (
-    TIMES,
     Matrix,
     critical_path,
     seconds_per_cycle,
-    waiting_for_others,
+    separate_waiting,
 )
 from ddpsync.errors import DdpsyncError
 
@@ -38,17 +37,15 @@ class StepReport:
         self._steps = steps = np.stack(
             [each[np.isin(each["number"], common)] for each in rows.values()]
         )
-        self._total: Matrix = np.sum([steps[name] for name in TIMES], axis=0)
-        waiting = waiting_for_others(steps)
-        rest = np.maximum(self._total - steps["data"] - steps["compute"] - waiting, 0)
-        self._parts = dict(
-            zip(KINDS, (steps["data"], steps["compute"], waiting, rest), strict=True)
-        )
-        self._per_cycle = seconds_per_cycle(steps)
+        self._times = times = separate_waiting(steps)
+        self._total: Matrix = np.sum(times, axis=0)
+        parts = (times.data, times.compute, times.waiting, times.before + times.after)
+        self._parts = dict(zip(KINDS, parts, strict=True))
+        self._per_cycle = seconds_per_cycle(steps["count"], times.compute)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, fit for JSON. `fractions` sum to 1; `savings` are shares of step time."""
-        counts, compute = self._steps["count"], self._steps["compute"]
+        counts, compute = self._steps["count"], self._times.compute
         return {
             "steps": self._steps.shape[1],
             "step_seconds": float(self._total.mean()),
@@ -96,7 +93,7 @@ class StepReport:
             reverse=True,
         )
         sentences = [advice[name].format(savings[name]) for name in notable]
-        if not self._steps["compute"].any():
+        if not self._times.compute.any():
             sentences.append(
                 "The model was never called: give Monitor the module that the loop calls."
             )
@@ -121,8 +118,8 @@ class StepReport:
         save_timeline(
             path,
             self.ranks,
-            self._steps,
-            self._parts["straggler"],
+            self._steps["count"],
+            self._times,
             self._fractions(np.s_[:]),
             self.verdict,
         )
@@ -153,11 +150,10 @@ class StepReport:
 
     def _work(self) -> Matrix:
         """What each rank does itself. Its logging after one step delays the others in the next."""
-        work: Matrix = self._total - self._parts["straggler"]
-        own_tail = np.maximum(
-            work - sum(self._steps[name] for name in TIMES[:3]) - self._steps["sync"].min(axis=0), 0
+        times = self._times
+        return np.asarray(
+            times.data + times.before + times.compute + np.roll(times.after, 1, axis=1)
         )
-        return np.asarray(work - own_tail + np.roll(own_tail, 1, axis=1))
 
     def _slowest(self) -> int:
         return int((self._work() - self._steps["data"]).sum(axis=1).argmax())

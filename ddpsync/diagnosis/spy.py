@@ -83,7 +83,7 @@ class Sighting(NamedTuple):
     worker: int | None
     key: int | None  # its index, if it has one
     content: int
-    draws: dict[str, tuple[int, int]]  # each generator that it used: its state before and after
+    draws: dict[str, int]  # the generators that it used, and the states that it found them in
 
 
 def index_key(index: Any) -> int:
@@ -121,11 +121,7 @@ class Spy:
 
     def _log(self, key: int | None, sample: Any, before: dict[str, int]) -> None:
         after = self._states()
-        draws = {
-            name: (state, after[name])
-            for name, state in before.items()
-            if after.get(name, state) != state
-        }
+        draws = {name: state for name, state in before.items() if after.get(name, state) != state}
         sighting = Sighting(getattr(get_worker_info(), "id", None), key, fingerprint(sample), draws)
         with (self._folder / str(os.getpid())).open("ab") as log:
             pickle.dump(sighting, log)

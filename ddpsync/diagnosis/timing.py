@@ -1,7 +1,7 @@
 """From one rank's marks to a step's times, and from all ranks' times to who waited for whom."""
 
 import enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,50 +12,75 @@ Matrix = NDArray[Any]  # [rank, step]
 class Phase(enum.IntEnum):
     DATA = 0  # waiting for the batch
     BEFORE = 1  # the loop's own code, before the model
-    COMPUTE = 2
-    SYNC = 3  # inside DDP's collectives
-    AFTER = 4  # the optimizer, logging, and any collectives of the loop's own
-    BETWEEN = 5  # after a forward: the loss and further cycles if more follows, or else AFTER
+    FORWARD = 2
+    BETWEEN = 3  # after a forward: the loss and further cycles if more follows, or else AFTER
+    BACKWARD = 4
+    SYNC = 5  # inside DDP's collectives or ours
+    AFTER = 6  # the optimizer and logging
 
 
-TIMES = ("data", "before", "compute", "sync", "after")
+TIMES = tuple(phase.name.lower() for phase in Phase)
 STEP = np.dtype(
     [("number", "i8"), ("count", "i8"), ("syncs", "?"), *((name, "f8") for name in TIMES)]
 )
 
 
 def split_step(phases: list[Phase], seconds: list[float]) -> list[float]:
-    """The time spent in each of TIMES. The last mark ends the step."""
-    times = [0.0] * len(Phase)
+    """The time spent in each phase. The last mark ends the step."""
+    times, undecided = [0.0] * len(TIMES), 0.0
     for phase, begin, end in zip(phases, seconds, seconds[1:], strict=False):
+        if phase is Phase.BETWEEN:
+            undecided += end - begin
+            continue
         times[phase] += end - begin
-    between = times.pop()
-    trailing = seconds[-1] - seconds[-2] if phases[-2] is Phase.BETWEEN else 0.0
-    times[Phase.COMPUTE] += between - trailing
-    times[Phase.AFTER] += trailing
+        if phase is Phase.FORWARD or phase is Phase.BACKWARD:
+            times[Phase.BETWEEN] += undecided
+            undecided = 0.0
+    times[Phase.AFTER] += undecided
     return times
 
 
-def waiting_for_others(steps: Matrix) -> Matrix:
-    """The time that each rank spent waiting for the slowest one, in each step.
+class Times(NamedTuple):
+    """Seconds by rank and step, which add up to the step."""
+
+    data: Matrix
+    before: Matrix
+    compute: Matrix
+    waiting: Matrix
+    after: Matrix  # with the communication itself
+
+
+def separate_waiting(steps: Matrix) -> Times:
+    """Finds the time that each rank spent waiting for the slowest one.
 
     The ranks leave a collective together, so whatever a rank spends there beyond the least that
     any does is waiting. That needs no common clock, and follows a straggler from rank to rank.
+    A loop may have collectives of its own, too. Extra time in its code is waiting only as far as
+    another rank was still at work by then; otherwise it is this rank's own logging or saving.
     """
-    in_ddp = steps["sync"] - steps["sync"].min(axis=0)
-    # A loop may have collectives of its own. Time after the model is waiting only as far as another
-    # rank was still at work; otherwise it is this rank's own logging or saving.
-    busy = steps["data"] + steps["before"] + steps["compute"]
-    unexplained = np.maximum(busy.max(axis=0) - busy - in_ddp, 0)
-    return np.asarray(in_ddp + np.minimum(steps["after"] - steps["after"].min(axis=0), unexplained))
+    waiting = _beyond_least(steps["sync"])
+    worked, own = np.zeros(steps.shape), {}
+    for name in TIMES:
+        own[name] = steps[name].min(axis=0) if name == "sync" else steps[name]
+        if name in ("before", "between", "after"):
+            lead = np.maximum(worked.max(axis=0) - worked - waiting, 0)
+            hidden = np.minimum(_beyond_least(steps[name]), lead)
+            own[name], waiting = steps[name] - hidden, waiting + hidden
+        worked = worked + own[name]
+    compute = own["forward"] + own["between"] + own["backward"]
+    return Times(own["data"], own["before"], compute, waiting, own["sync"] + own["after"])
 
 
-def seconds_per_cycle(steps: Matrix) -> float | None:
+def _beyond_least(seconds: Matrix) -> Matrix:
+    return np.asarray(seconds - seconds.min(axis=0))
+
+
+def seconds_per_cycle(counts: Matrix, compute: Matrix) -> float | None:
     """The slope of compute time over the recycling count, within each rank."""
-    counts = steps["count"] - steps["count"].mean(axis=1, keepdims=True)
+    counts = counts - counts.mean(axis=1, keepdims=True)
     if not counts.any():
         return None
-    return max(float((counts * steps["compute"]).sum() / (counts**2).sum()), 0.0)
+    return max(float((counts * compute).sum() / (counts**2).sum()), 0.0)
 
 
 def critical_path(work: Matrix, syncs: Any) -> float:

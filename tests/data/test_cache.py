@@ -114,6 +114,30 @@ def test_ranks_and_workers_share_one_copy(process, method):
     assert cache.stats()[:3] == (32, 8, 8)
 
 
+def test_a_read_only_array_comes_back_editable(cache):
+    cache.get(0, lambda: np.frombuffer(b"ab", np.uint8))
+    assert cache.get(0, never).flags.writeable
+
+
+def test_a_cache_that_workers_build_outlasts_them():
+    name = str(uuid.uuid4())
+    loader = Loader(
+        range(4), num_workers=2, collate_fn=lambda keys: SharedCache(name).get(keys, os.getpid)
+    )
+    assert list(loader) == list(loader)
+
+
+def test_a_cache_that_was_used_before_the_other_ranks_existed(process):
+    with pytest.MonkeyPatch.context() as alone:
+        alone.delenv("WORLD_SIZE")
+        alone.setattr(torch.distributed, "is_initialized", lambda: False)
+        cache = SharedCache("early")
+        cache.get("peek", int)
+    assert process.rank == 1 or cache.get("key", lambda: "shared")
+    everyone(None)
+    assert cache.get("key", never) == "shared"
+
+
 def test_threads(cache):
     threads = [
         threading.Thread(target=lambda: [cache.get(key, lambda key: key) for key in range(100)])

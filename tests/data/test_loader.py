@@ -252,6 +252,28 @@ def test_cost_matches_the_ranks_batches(process):
         assert all(abs(a - b) == 1 for a, b in zip(first, second, strict=True))
 
 
+@pytest.mark.parametrize("order", [{}, {"sampler": range(100)}])
+def test_short_epochs_carry_on_after_a_resume_on_more_ranks(process, order):
+    alone = Loader(
+        range(100),
+        steps_per_epoch=5,
+        group=[dist.new_group([rank]) for rank in range(2)][process.rank],
+        **order,
+    )
+    assert indices_of([*alone, *alone]) == list(range(10))
+    both = Loader(range(100), steps_per_epoch=5, **order)
+    both.load_state_dict(alone.state_dict())
+    assert sorted(joined(everyone(indices_of(both)))) == list(range(10, 20))
+
+
+def test_len_between_epochs_does_not_fix_the_next_plan():
+    sampler = [0, 1]
+    loader = Loader(range(4), sampler=sampler)
+    assert indices_of(loader) == [0, 1] and len(loader) == 2
+    sampler[:] = [1, 2, 3]
+    assert len(loader) == 3 and indices_of(loader) == [1, 2, 3]
+
+
 def test_short_epochs_leave_no_sample_out(process):
     loader = Loader(range(12), shuffle=True, steps_per_epoch=2)
     assert len(loader) == 2

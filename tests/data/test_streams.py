@@ -83,6 +83,13 @@ def test_resume(process, workers):
         list(other)
 
 
+@pytest.mark.parametrize("pad", [False, True])
+def test_a_rank_with_nothing_to_evaluate_gets_filler(process, pad):
+    loader = Loader(Shard([7] * process.rank), training=False, pad=pad, device=process.device)
+    seen = indices(loader)
+    assert seen == [7] and loader.gather(seen) == [7]
+
+
 def test_an_empty_shard(process):
     with refused("epoch 0 is empty"):
         list(Loader(Shard(range(process.rank))))

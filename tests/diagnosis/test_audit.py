@@ -92,6 +92,21 @@ class SameNoise:
             )
 
 
+class UnevenNoise(Noisy):
+    def __getitem__(self, index):
+        return torch.randn(20 + 40 * index).sum()
+
+
+class NoisyStream(Stream):
+    def __iter__(self):
+        return ({"index": index, "x": torch.randn(3)} for index in super().__iter__())
+
+
+class ShufflesThenShards(Stream):
+    def __iter__(self):
+        return iter(torch.randperm(100)[self.indices].tolist())
+
+
 def draw_count(samples):
     return {"x": default_collate(samples), COUNT: random.randint(0, 3)}
 
@@ -145,6 +160,10 @@ CASES = {
         lambda rank: sharded(OwnGenerator(101, rank), num_workers=2),
         ["same-randomness"],
     ),
+    "uneven noise, seeded alike": (lambda rank: sharded(UnevenNoise(101)), ["same-randomness"]),
+    "unsharded noisy stream": (lambda rank: Loader(NoisyStream(DATA)), ["same-data"]),
+    "shuffled apart": (lambda rank: Loader(ShufflesThenShards(DATA[rank:100:2]), 2), ["same-data"]),
+    "a subset on purpose": (lambda rank: Loader(DATA, sampler=RandomSampler(DATA, False, 40)), []),
     "noise from anywhere": (SameNoise, ["same-randomness"]),
     "unshared counts": (lambda rank: sharded(DATA, collate_fn=draw_count), ["properties-differ"]),
 }

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpsync import Loader, Monitor, StepReport
+from ddpsync import Loader, Monitor, StepReport, broadcast
 from ddpsync.diagnosis import clocks
 from ddpsync.diagnosis.timing import STEP, Phase
 from tests.helpers import (
@@ -41,6 +41,8 @@ def simulated(data=0.0, compute=1.0, after=0.0, counts=0, every=1):
                     data[rank, step],
                     0,
                     compute[rank, step],
+                    0,
+                    0,
                     waits[rank],
                     after[rank, step],
                 )
@@ -90,9 +92,27 @@ def test_each_cause_is_recovered(delays, fractions, cause, saving, words):
     assert words in report.verdict and "straggler" in str(report)
 
 
-def test_waiting_in_the_loops_own_collective():
-    rows = {rank: np.array([(0, 0, True, 0, 0, 1 + rank, 0, 1 - rank)], STEP) for rank in range(2)}
+@pytest.mark.parametrize(
+    "work, wait", [("forward", "after"), ("forward", "between"), ("data", "before")]
+)
+def test_waiting_in_the_loops_own_collective(work, wait):
+    rows = {rank: np.zeros(1, STEP) for rank in range(2)}
+    for rank, row in rows.items():
+        row[work], row[wait] = 1 + rank, 1 - rank
     assert StepReport(rows, warmup=1).to_dict()["fractions"]["straggler"] == 0.25
+
+
+def test_our_collectives_are_timed_and_evaluation_does_not_shift_the_steps(process):
+    model = torch.nn.Linear(1, 1)
+    monitor = Monitor(model, warmup=0)
+    for _ in range(2):
+        for _ in monitor.watch(range(process.rank)):
+            model(torch.ones(1))
+        for _ in monitor.watch(range(3)):
+            broadcast(None)
+            assert monitor._step.phases[-3:] == [Phase.BEFORE, Phase.SYNC, Phase.BEFORE]
+            model(torch.ones(1)).backward()
+    assert [row[0] for row in monitor._rows] == list(range(6))
 
 
 class Time:
@@ -181,7 +201,7 @@ def test_ddps_wait_for_its_all_reduce_lies_in_the_sync_phase(process):
         )
         loss.backward()
         del monitor._mark
-    assert gradients == [(Phase.COMPUTE, None), (Phase.SYNC, process.rank * 2), (Phase.AFTER, 1)]
+    assert gradients == [(Phase.BACKWARD, None), (Phase.SYNC, process.rank * 2), (Phase.AFTER, 1)]
 
 
 def test_memory_is_bounded_and_the_model_is_left_alone():

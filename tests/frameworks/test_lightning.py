@@ -150,6 +150,43 @@ def test_resume_is_exact(process, tmp_path, rebuild, kind, when, done):
     torch.testing.assert_close(rest.state_dict(), whole.state_dict())
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, length):
+        self.length = length
+
+    def set_epoch(self, epoch):
+        self.first = 10 * epoch
+
+    def __iter__(self):
+        return (Proteins()[self.first + index] for index in range(self.length))
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return self.length
+
+
+def test_streams_of_unequal_declared_length(process):
+    module = fit(
+        process, Module(lambda: Loader(SizedStream(3 + process.rank), spec=SPEC)), max_epochs=2
+    )
+    assert joined(row[3] for row in module.seen) == [0, 1, 2, 10, 11, 12]
+
+
+def test_resuming_a_stream_that_lightning_reads_ahead(process, tmp_path):
+    def run(**options):
+        module = fit(process, Module(lambda: Loader(Stream(4), spec=SPEC)), max_epochs=2, **options)
+        return joined(row[3] for row in module.seen)
+
+    save = lightning.pytorch.callbacks.ModelCheckpoint(
+        tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1
+    )
+    whole = run(callbacks=[save])
+    assert whole == [0, 1, 2, 3, 10, 11, 12, 13]
+    for done in (2, 3, 5):
+        assert (rest := run(checkpoint=tmp_path / f"step={done}.ckpt")) == whole[done:], rest
+
+
 class InTheStep(Module):
     def training_step(self, batch):
         return super().training_step(ddpsync.sync_and_trim(batch))
