@@ -21,6 +21,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.attr("HAS_CUDA_KERNEL") = gpu::kHasKernel;
   bind_trim(module);
+  bind_channel(module);
   bind_broadcast(module);
   bind_random(module);
   bind_transport(module);

@@ -13,6 +13,7 @@ namespace ddpsync {
 
 // Each area adds its own names to the module.
 void bind_trim(py::module_& module);
+void bind_channel(py::module_& module);
 void bind_broadcast(py::module_& module);
 void bind_transport(py::module_& module);
 

@@ -33,15 +33,22 @@ def count_cycles(
 ) -> int: ...
 def named_tensors(tree: Any, /) -> list[tuple[str, torch.Tensor]]: ...
 
-# csrc/core/broadcast.cpp
+# csrc/core/channel.cpp
 class CollectiveError(Exception): ...
 
+def all_gather_bytes(
+    data: bytes, group: dist.ProcessGroup, device: torch.device, /
+) -> list[bytes]: ...
+def first_ranks_bytes(data: bytes, group: dist.ProcessGroup, device: torch.device, /) -> bytes: ...
+def all_sum(value: int, group: dist.ProcessGroup, device: torch.device, /) -> int: ...
+
+# csrc/core/broadcast.cpp
 def broadcast(
     tree: _Tree,
     problem: str,
-    group: dist.ProcessGroup | None,
     root: int,
     source: int,
+    group: dist.ProcessGroup | None,
     device: torch.device,
     /,
 ) -> _Tree: ...

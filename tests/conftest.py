@@ -22,6 +22,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
+collect_ignore = ["faulty_job.py"]
 _worlds = {}
 
 

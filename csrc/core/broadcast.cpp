@@ -2,8 +2,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-
+#include "core/channel.h"
 #include "core/gpu.h"
 #include "core/message.h"
 #include "core/pack.h"
@@ -14,11 +13,6 @@ namespace {
 
 using message::Header;
 using message::kHeadBytes;
-
-// The backend gave up: a rank died or the group timed out.
-struct CollectiveError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 bool is_simple_value(py::handle value) {
   PyObject* object = value.ptr();
@@ -185,71 +179,47 @@ py::object decode(Contents& contents, const Buffers& buffers, int source) {
   return contents.tree.rebuild();
 }
 
-// The group's ranks, as one of them sees the broadcast.
-struct Channel {
-  c10::intrusive_ptr<c10d::ProcessGroup> group;  // null for a single process
-  int root;                                      // within the group
-  at::Device device;
+void send(const Channel& channel, const at::Tensor& wire, int root) {
+  if (wire.numel() == kHeadBytes) return channel.broadcast(wire, root);
+  channel.broadcast(wire.slice(0, 0, kHeadBytes), root);
+  channel.broadcast(wire.slice(0, kHeadBytes), root);
+}
 
-  bool is_source() const { return !group || group->getRank() == root; }
-
-  void share(at::Tensor bytes) const {
-    if (!group || bytes.numel() == 0) return;
-    std::vector<at::Tensor> tensors{std::move(bytes)};
-    c10d::BroadcastOptions options;
-    options.rootRank = root;
-    try {
-      group->broadcast(tensors, options)->wait();
-    } catch (const std::exception& error) {
-      const auto* from_c10 = dynamic_cast<const c10::Error*>(&error);
-      throw CollectiveError(from_c10 ? from_c10->what_without_backtrace() : error.what());
-    }
-  }
-
-  void send(const Buffers& buffers) const {
-    if (buffers.wire.numel() == kHeadBytes) return share(buffers.wire);
-    share(buffers.wire.slice(0, 0, kHeadBytes));
-    share(buffers.wire.slice(0, kHeadBytes));
-  }
-
-  Buffers receive() const {
-    const auto options = at::TensorOptions(at::kByte).device(device);
-    const at::Tensor head = at::empty({kHeadBytes}, options);
-    share(head);
-    const at::Tensor host = head.cpu();
-    const int64_t rest_bytes = message::read_header(bytes_of(host)).wire_bytes() - kHeadBytes;
-    if (rest_bytes == 0) return {host, head};
-    const at::Tensor rest = at::empty({rest_bytes}, options);
-    share(rest);
-    const at::Tensor whole = at::cat({head, rest});
-    return {whole.cpu(), whole};
-  }
-};
+Buffers receive(const Channel& channel, int root) {
+  const at::Tensor head = channel.empty_bytes({kHeadBytes});
+  channel.broadcast(head, root);
+  const at::Tensor host = head.cpu();
+  const int64_t rest_bytes = message::read_header(bytes_of(host)).wire_bytes() - kHeadBytes;
+  if (rest_bytes == 0) return {host, head};
+  const at::Tensor rest = channel.empty_bytes({rest_bytes});
+  channel.broadcast(rest, root);
+  const at::Tensor whole = at::cat({head, rest});
+  return {whole.cpu(), whole};
+}
 
 // A rank with bad input, or with a `problem` of its own, takes part before it raises, so that the
 // group stays in step. The source sends its error in place of the values.
-py::object broadcast(py::handle root, std::string problem, py::handle group, int root_rank,
-                     int source, at::Device device) {
-  Channel channel{{}, root_rank, device};
-  if (!group.is_none()) channel.group = group.cast<c10::intrusive_ptr<c10d::ProcessGroup>>();
-
+py::object broadcast(py::handle root, std::string problem, int root_rank, int source,
+                     py::handle group, at::Device device) {
+  const Channel channel(group, device);
+  const bool is_source = channel.rank() == root_rank;
   std::optional<Contents> contents;
   std::optional<gpu::SideStream> side;
   Buffers buffers;
   try {
     if (problem.empty()) contents.emplace(root);
     if (device.is_cuda() && !(contents && contents->has_gpu_tensors)) side.emplace(device);
-    if (contents && channel.is_source()) buffers = encode(&*contents, {}, device);
+    if (contents && is_source) buffers = encode(&*contents, {}, device);
   } catch (const std::exception& error) {
     problem = error.what();
   }
-  if (!problem.empty() && channel.is_source()) buffers = encode(nullptr, problem, device);
+  if (!problem.empty() && is_source) buffers = encode(nullptr, problem, device);
   {
     const py::gil_scoped_release unlocked;
-    if (channel.is_source()) {
-      channel.send(buffers);
+    if (is_source) {
+      send(channel, buffers.wire, root_rank);
     } else {
-      buffers = channel.receive();
+      buffers = receive(channel, root_rank);
     }
   }
   if (!problem.empty()) fail(problem);
@@ -259,7 +229,6 @@ py::object broadcast(py::handle root, std::string problem, py::handle group, int
 }  // namespace
 
 void bind_broadcast(py::module_& module) {
-  py::register_local_exception<CollectiveError>(module, "CollectiveError");
   module.def("broadcast", &broadcast);
 }
 

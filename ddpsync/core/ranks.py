@@ -1,10 +1,9 @@
 """A process group as ddpsync uses it. With no group, this process is the only rank."""
 
-import contextlib
-import functools
+import pickle
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -70,9 +69,7 @@ class Ranks:
 
     def broadcast(self, tree: T, root: int, problem: str = "") -> T:
         """Raises `problem`, if any, after taking part. The source's is raised on every rank."""
-        group = self._group() if self.size > 1 else None
-        with _Waiting(self.global_rank, _C.CollectiveError):
-            return _C.broadcast(tree, problem, group, root, self.members[root], self._device())
+        return cast(T, self._collective(_C.broadcast, tree, problem, root, self.members[root]))
 
     def exchange(self, compute: Callable[[], T]) -> list[T]:
         """Returns every rank's `compute()`. If one of them raises, all ranks do."""
@@ -80,12 +77,10 @@ class Ranks:
             return [compute()]
         failure = None
         try:
-            outcome: tuple[Any, str] = (compute(), "")
+            outcome = pickle.dumps((compute(), ""))
         except Exception as error:
-            failure, outcome = error, (None, describe(error))
-        outcomes: list[Any] = [None] * self.size
-        with self._collective():
-            dist.all_gather_object(outcomes, outcome, group=self._group())
+            failure, outcome = error, pickle.dumps((None, describe(error)))
+        outcomes = [pickle.loads(each) for each in self._collective(_C.all_gather_bytes, outcome)]
         if failure:
             raise failure
         for member, (_, problem) in zip(self.members, outcomes, strict=True):
@@ -95,20 +90,13 @@ class Ranks:
 
     def share(self, value: T) -> T:
         """Returns the first rank's `value`, which may be large."""
-        box = [value]
-        if self.size > 1:
-            with self._collective():
-                dist.broadcast_object_list(box, src=self.members[0], group=self._group())
-        return box[0]
+        if self.size == 1:
+            return value
+        return cast(T, pickle.loads(self._collective(_C.first_ranks_bytes, pickle.dumps(value))))
 
     def count(self, flag: bool) -> int:
         """The number of ranks whose flag is set."""
-        if self.size == 1:
-            return int(flag)
-        with self._collective():
-            total = torch.tensor([int(flag)], device=self._device())
-            dist.all_reduce(total, group=self._group())
-            return int(total)
+        return int(flag if self.size == 1 else self._collective(_C.all_sum, int(flag)))
 
     def require_equal(self, what: str, values: Sequence[Any], fix: str) -> None:
         for member, value in zip(self.members, values, strict=True):
@@ -118,54 +106,30 @@ class Ranks:
                     f"rank {member} has {value}. {fix}"
                 )
 
-    def _device(self) -> torch.device:
-        return (
-            _CPU
-            if self._has_host_backend or self.size == 1
-            else as_device(self._bound_device or "cuda")
-        )
-
-    @contextlib.contextmanager
-    def _collective(self) -> Iterator[None]:
-        # A side stream keeps host values from waiting for the kernels that the caller has queued.
-        stream = None if self._has_host_backend else side_stream(self._device())
-        on_stream = torch.cuda.stream(stream) if stream else contextlib.nullcontext()
-        with _Waiting(self.global_rank, RuntimeError), on_stream:
-            yield
+    def _collective(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """All run in C++. See Note [No Python in collectives] in csrc/core/channel.h."""
+        if self.size == 1:
+            return function(*arguments, None, _CPU)
+        device = _CPU if self._has_host_backend else as_device(self._bound_device or "cuda")
+        for listener in wait_listeners:
+            listener(True)
+        try:
+            return function(*arguments, self._group(), device)
+        except _C.CollectiveError as error:
+            raise CommunicationError.from_backend(self.global_rank, error) from None
+        finally:
+            for listener in wait_listeners:
+                listener(False)
 
 
 # Called with True before each collective of ours and False after it, so that Monitor can time them.
 wait_listeners: list[Callable[[bool], None]] = []
-
-
-class _Waiting:
-    """Surrounds a collective, whose backend fails with `failure`."""
-
-    def __init__(self, rank: int, failure: type[Exception]) -> None:
-        self._rank, self._failure = rank, failure
-
-    def __enter__(self) -> None:
-        for listener in wait_listeners:
-            listener(True)
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        for listener in wait_listeners:
-            listener(False)
-        if isinstance(error, self._failure):
-            raise CommunicationError.from_backend(self._rank, error) from None
-
-
 ALONE = Ranks(None)
 _known: weakref.WeakKeyDictionary[dist.ProcessGroup, Ranks] = weakref.WeakKeyDictionary()
 
 
 def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
-
-
-@functools.cache
-def side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
 
 
 def broadcast(tree: T, src: int | None = None, group: Group = None) -> T:

@@ -1,6 +1,7 @@
 """Takes parcels to a GPU on a side stream, straight from their slabs."""
 
 import collections
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -9,13 +10,18 @@ from typing import Any
 import torch
 
 from ddpsync import _C
-from ddpsync.core.ranks import side_stream
 from ddpsync.core.trimming import rebuild
 from ddpsync.data.transport import Parcel
 from ddpsync.errors import DdpsyncError
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 _MOST_PENDING = 2
+
+
+@functools.cache
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One a device, because torch's allocator reuses memory only within a stream."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 class Uploader:
