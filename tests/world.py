@@ -54,8 +54,10 @@ def _serve(connection, backend, rank, size, port):
                 warnings.filterwarnings("ignore", "This DataLoader will create")
                 getattr(importlib.import_module(module), name)(process=process, **arguments)
             connection.send(None)
+        except pytest.skip.Exception as skipped:
+            connection.send((True, skipped.msg))
         except BaseException:
-            connection.send(f"rank {rank}: {traceback.format_exc()}")
+            connection.send((False, f"rank {rank}: {traceback.format_exc()}"))
     dist.destroy_process_group()
 
 
@@ -83,8 +85,9 @@ class World:
                 pytest.fail(f"{len(waiting)} rank(s) hang", pytrace=False)
             for connection in ready:
                 waiting.remove(connection)
-                if failure := connection.recv():
-                    pytest.fail(failure, pytrace=False)
+                if outcome := connection.recv():
+                    is_skipped, message = outcome
+                    pytest.skip(message) if is_skipped else pytest.fail(message, pytrace=False)
 
     def close(self, patience):
         for connection in self.connections:

@@ -59,6 +59,8 @@ def test_ddp_learns_what_one_process_does_from_the_same_batches(process):
 
 
 def test_fsdp_whose_every_cycle_is_a_collective(process):
+    if process.device.type == "cpu" and torch.__version__ < "2.6":
+        pytest.skip("this FSDP needs a GPU")
     from torch.distributed._composable.fsdp import fully_shard
 
     seed_everything(process.rank)
