@@ -28,8 +28,8 @@ class Repeating:
 
 def cases():
     """A name, the dataset, the loaders' options and the number of batches to time."""
-    for preset, batches in zip(workloads.PRESETS, (60, 20, 16), strict=True):
-        yield preset, Repeating([workloads.sample(preset)]), {}, batches
+    for preset in workloads.PRESETS:
+        yield preset, Repeating([workloads.sample(preset)]), {}, 60
     first = Repeating([workloads.sample(workloads.PRESETS[0])])
     yield "initial_training, own `collate_fn`", first, {"collate_fn": stack_each}, 60
     yield "21 cycles", Repeating([workloads.sample(workloads.PRESETS[0], 21)]), {}, 20
@@ -84,7 +84,19 @@ def pipelines(dataset, options):
 def speed_row(name, dataset, options, count):
     row = compared({"batch": name}, in_turns(pipelines(dataset, options), count))
     untrimmed = seconds_a_batch(ddpsync.Loader(dataset, num_workers=WORKERS, **options), count)
-    return row | {"ddpsync with no spec": duration(untrimmed)}
+    ours, theirs = (first_batches(build) for build in pipelines(dataset, options).values())
+    return row | {
+        "gain on the first 20": f"{theirs / ours:.1f}x",
+        "ddpsync with no spec": duration(untrimmed),
+    }
+
+
+def first_batches(build):
+    """With the start of the workers, and the first use of each slab."""
+    start, batches = time.perf_counter(), iter(build())
+    for _ in itertools.islice(batches, 20):
+        pass
+    return time.perf_counter() - start
 
 
 def shared_bytes():
