@@ -76,40 +76,50 @@ int64_t transpose_rows(const CopyJob job) {
   if (job.readable < row_bytes) return 0;
   const int64_t safe_rows = std::min(job.rows, (job.readable - row_bytes) / stride + 1);
 
-  int64_t row = 0;
-  for (; row + kTileRows <= safe_rows; row += kTileRows) {
-    const std::byte* tile = job.from + row * stride;
-    if (stride <= 4 * kCacheLine) {
-      for (int64_t at = 0; at < kTileRows * stride; at += kCacheLine) {
-        __builtin_prefetch(tile + kPrefetchBytes + at);
-      }
-    }
+  const int64_t rows = safe_rows / kTileRows * kTileRows;
+  // Many cycles go a few at a time over a block that stays in cache, as a CPU can follow only so
+  // many streams of writes. Meanwhile the next block is fetched.
+  const int64_t groups = (job.cycles + kColumns - 1) / kColumns;
+  const int64_t block_rows =
+      kTileRows *
+      (kDense || groups == 1 ? 1 : std::max<int64_t>(kPrefetchBytes / (kTileRows * stride), 1));
+  const int64_t ahead = std::max(kPrefetchBytes, block_rows * stride);
+  const int64_t share = stride > 4 * kCacheLine ? 0
+                        : kDense                ? kTileRows * stride
+                                                : kTileRows * stride / groups;
+  for (int64_t begin = 0; begin < rows; begin += block_rows) {
+    const std::byte* next = job.from + begin * stride + ahead;
     for (int64_t first = 0; first < job.cycles; first += kColumns) {
-      Vector columns[kSteps][kColumns];
-#pragma GCC unroll 4
-      for (int step = 0; step < kSteps; ++step) {
-        const std::byte* from = tile + step * kLanes * stride + first * sizeof(Word);
-#pragma GCC unroll 16
-        for (int i = 0; i < kColumns; ++i) {
-          constexpr int kRows = kDense ? 1 : kLanes / kColumns;  // a vector's separate loads
-          const int64_t at = i * (kDense ? kVectorBytes : kRows * stride);
-          columns[step][i] = Simd<Word>::template load<kRows>(from + at, stride);
-        }
-        Simd<Word>::transpose(columns[step]);
-      }
-#pragma GCC unroll 16
-      for (int i = 0; i < kColumns; ++i) {
-        if (first + i >= job.cycles) break;
-        std::byte* to = job.to + (first + i) * job.plane_stride + row * sizeof(Word);
-        __builtin_prefetch(to + 2 * kCacheLine, /*write=*/1);
+      for (int64_t row = begin; row < std::min(begin + block_rows, rows);
+           row += kTileRows, next += share) {
+        for (int64_t at = 0; at < share; at += kCacheLine) __builtin_prefetch(next + at);
+        const std::byte* tile = job.from + row * stride;
+        Vector columns[kSteps][kColumns];
 #pragma GCC unroll 4
         for (int step = 0; step < kSteps; ++step) {
-          std::memcpy(to + step * kVectorBytes, &columns[step][i], kVectorBytes);
+          const std::byte* from = tile + step * kLanes * stride + first * sizeof(Word);
+#pragma GCC unroll 16
+          for (int i = 0; i < kColumns; ++i) {
+            constexpr int kRows = kDense ? 1 : kLanes / kColumns;  // a vector's separate loads
+            const int64_t at = i * (kDense ? kVectorBytes : kRows * stride);
+            columns[step][i] = Simd<Word>::template load<kRows>(from + at, stride);
+          }
+          Simd<Word>::transpose(columns[step]);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < kColumns; ++i) {
+          if (first + i >= job.cycles) break;
+          std::byte* to = job.to + (first + i) * job.plane_stride + row * sizeof(Word);
+          __builtin_prefetch(to + 2 * kCacheLine, /*write=*/1);
+#pragma GCC unroll 4
+          for (int step = 0; step < kSteps; ++step) {
+            std::memcpy(to + step * kVectorBytes, &columns[step][i], kVectorBytes);
+          }
         }
       }
     }
   }
-  return row;
+  return rows;
 }
 
 // Copies run by run from `first_row` on. kUnit is the size of a run if it is known, or else 0.

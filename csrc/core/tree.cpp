@@ -221,6 +221,7 @@ py::object Tree::rebuild(int index, py::handle extra) const {
   bool changed = static_cast<bool>(extra);
   for (int i = index + 1; i < node.end; i = nodes_[i].end) {
     const Node& child = nodes_[i];
+    if (node.kind == Kind::kDict && child.kind == Kind::kLeaf && !child.replacement) continue;
     const py::object value = rebuild(i, {});
     changed |= !value.is(child.value);
     const py::object key = child.key ? child.key : py::int_(child.position);
