@@ -5,6 +5,8 @@ import dataclasses
 import datetime
 import os
 import re
+import time
+import uuid
 import warnings
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ddpsync.core.arguments import Device, as_device
-from ddpsync.errors import DdpsyncError
+from ddpsync.errors import CommunicationError, DdpsyncError
 
 # The names that torchrun and SLURM give to each number. torchrun may run inside a SLURM task.
 _NAMES = {
@@ -50,12 +52,13 @@ def init(
     chosen = _choose_device(device, local_rank)
     if not dist.is_initialized():
         size = launched_world_size()
-        place: dict[str, Any] = (
-            {"store": dist.HashStore(), "rank": 0}
-            if size == 1
-            else {"rank": _complete_environment()}
+        rank = 0 if size == 1 else _complete_environment()
+        store: Any = dist.HashStore() if size == 1 else None
+        if size > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            store = _store_of_this_attempt(rank, size, timeout or dist.default_pg_timeout)
+        dist.init_process_group(
+            _backend(chosen), timeout=timeout, world_size=size, rank=rank, store=store
         )
-        dist.init_process_group(_backend(chosen), timeout=timeout, world_size=size, **place)
         atexit.register(_shut_down, os.getpid())
     return Process(
         dist.get_rank(),
@@ -138,6 +141,29 @@ def _complete_environment() -> int:
             f"{' and '.join(missing)}. Start the job with torchrun or srun, or set them."
         )
     return rank or 0
+
+
+def _store_of_this_attempt(rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    """torchrun's store outlives a restart, and would give out the dead ranks' addresses.
+
+    Nodes may count restarts differently, so rank 0 names the attempt and answers whoever asks.
+    """
+    store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+    if rank > 0:
+        attempt = store.get(f"ddpsync/answer {store.add('ddpsync/asked', 1)}").decode()
+        store.add(f"{attempt}/joined", 1)
+        return dist.PrefixStore(attempt, store)
+    attempt, answered = uuid.uuid4().hex, 0
+    deadline = time.monotonic() + timeout.total_seconds()
+    while (joined := 1 + store.add(f"{attempt}/joined", 0)) < size:
+        if time.monotonic() > deadline:
+            raise CommunicationError.from_backend(0, f"only {joined} of {size} ranks started")
+        asked = store.add("ddpsync/asked", 0)
+        for question in range(answered + 1, asked + 1):
+            store.set(f"ddpsync/answer {question}", attempt)
+        answered = asked
+        time.sleep(0.01)
+    return dist.PrefixStore(attempt, store)
 
 
 def first_host(hosts: str) -> str:
