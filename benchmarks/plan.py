@@ -7,7 +7,7 @@ from torch.utils.data import DistributedSampler
 
 from benchmarks import workloads
 from benchmarks.tools import duration, race, table
-from ddpsync.core.streams import permutation
+from ddpsync.core.seeds import permutation
 from ddpsync.data.plan import Batches, Deal, Plan
 from ddpsync.data.sampling import Recipe
 

@@ -23,7 +23,7 @@ PYBIND11_MODULE(_C, module) {
   bind_channel(module);
   bind_broadcast(module);
   bind_random(module);
-  bind_cargo(module);
+  bind_payload(module);
   bind_transport(module);
   bind_records(module);
 }

@@ -1,5 +1,6 @@
 """Makes ranks agree on what they share, differ in the rest, and move only what they use."""
 
+from ddpsync.cache.shared_cache import SharedCache
 from ddpsync.core.distributions import Bernoulli, Broadcast, Choice, Computed, Shuffled, Uniform
 from ddpsync.core.launch import Process, init
 from ddpsync.core.loading import current_properties
@@ -7,7 +8,6 @@ from ddpsync.core.ranks import broadcast
 from ddpsync.core.spec import Spec
 from ddpsync.core.sync import sync_and_trim
 from ddpsync.core.trimming import trim
-from ddpsync.data.cache import SharedCache
 from ddpsync.data.loader import Loader
 from ddpsync.diagnosis.audit import AuditReport, Finding, audit
 from ddpsync.diagnosis.monitor import Monitor

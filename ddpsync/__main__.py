@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from ddpsync.diagnosis.check import check
+from ddpsync.diagnosis.self_test import check
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m ddpsync")

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from ddpsync import _torch_private
 from tests.helpers import ROOT, everyone
 
-LAYERS = ["core", "data", "diagnosis"]
+LAYERS = ["core", "data", "cache", "diagnosis"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

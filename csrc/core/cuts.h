@@ -17,11 +17,18 @@ struct Deferred {
 };
 
 struct Rules {
-  int64_t dim = -1;
-  int64_t keep = 0;  // 0 trims nothing
-  int64_t full = 0;  // the spec's largest number of cycles, or 0
+  int64_t dim;
+  int64_t keep;  // 0 trims nothing
+  // The numbers of cycles that the spec expects. Leaves at `keep` may stand beside such leaves.
+  c10::SmallVector<int64_t, 3> expected;
+  bool refuses_others;
+  int64_t batch_size;  // -1 unless the caller has stacked the batch itself
   // Root keys of properties. Their tensors are cut if they have the batch's cycles, else left.
   py::handle properties;
+
+  bool expects(int64_t cycles) const {
+    return std::find(expected.begin(), expected.end(), cycles) != expected.end();
+  }
 };
 
 struct Leaf {

@@ -4,7 +4,6 @@
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include "core/cuts.h"
-#include "fast_call.h"
 
 namespace ddpsync {
 namespace {
@@ -136,54 +135,35 @@ py::object property_leaf(py::handle value, const Cuts& cuts, const Rules& rules,
   return wrap(std::move(at::empty_strided(layout.sizes, layout.strides, options).fill_(number)));
 }
 
-py::object trim(py::handle batch, int64_t keep, int64_t dim, py::handle skip, py::handle device,
-                int mode, int64_t full, py::handle properties, py::handle drawn) {
-  const Rules rules{dim, keep, full, properties.is_none() ? py::handle() : properties};
-  std::optional<at::Device> target;
-  if (!device.is_none()) target = device.cast<at::Device>();
-  if (!PyTuple_Check(skip.ptr())) throw py::type_error("skip must be a tuple");
-
+py::object trim(py::handle batch, int64_t keep, int64_t dim, const py::tuple& skip,
+                std::optional<at::Device> device, int mode, const py::tuple& properties,
+                const py::tuple& expected_cycles, bool refuses_others, int64_t batch_size,
+                const std::optional<py::dict>& values) {
+  Rules rules{dim, keep, {}, refuses_others, batch_size, properties};
+  for (const py::handle cycles : expected_cycles) rules.expected.push_back(cycles.cast<int64_t>());
   Tree tree(batch, skip);
   const Cuts cuts(tree, rules);
-  apply(tree, cuts, static_cast<Mode>(mode), target);
-  if (drawn.is_none() || !tree.is_mapping()) return tree.rebuild();
-  if (keep == 0) return tree.rebuild(drawn);
+  apply(tree, cuts, static_cast<Mode>(mode), device);
+  if (!values || !tree.is_mapping()) return tree.rebuild();
+  if (keep == 0) return tree.rebuild(*values);
   py::dict extra;
-  for (auto [name, value] : drawn.cast<py::dict>()) {
-    extra[name] = property_leaf(value, cuts, rules, target.value_or(*cuts.device));
+  for (auto [name, value] : *values) {
+    extra[name] = property_leaf(value, cuts, rules, device.value_or(*cuts.device));
   }
   return tree.rebuild(extra);
 }
 
-// None unless the arguments are the usual ones, whose checks in Python would show on a small tree.
-py::object trim_if_usual(py::handle batch, py::handle cycles, py::handle dim, py::handle skip,
-                         py::handle pack) {
-  if (!PyLong_CheckExact(cycles.ptr()) || !PyLong_CheckExact(dim.ptr()) ||
-      !PyBool_Check(pack.ptr()) ||
-      !(PyList_CheckExact(skip.ptr()) || PyTuple_CheckExact(skip.ptr()))) {
-    return py::none();
-  }
-  int overflows[2];
-  const int64_t keep = PyLong_AsLongLongAndOverflow(cycles.ptr(), &overflows[0]);
-  const int64_t axis = PyLong_AsLongLongAndOverflow(dim.ptr(), &overflows[1]);
-  if (keep < 1 || overflows[1]) return py::none();
-  const py::object patterns = steal(PySequence_Tuple(skip.ptr()));
-  const Mode mode = pack.ptr() == Py_True ? Mode::kPack : Mode::kView;
-  return trim(batch, keep, axis, patterns, Py_None, static_cast<int>(mode), 0, Py_None, Py_None);
-}
-
-int64_t count_cycles(py::handle batch, int64_t dim, const py::tuple& skip,
-                     const py::tuple& properties) {
+int64_t count_cycles(py::handle batch, const py::tuple& skip) {
   Tree tree(batch, skip);
-  return Cuts(tree, {dim, /*keep=*/1, /*full=*/0, properties}).cycles;
+  return Cuts(tree, {/*dim=*/-1, /*keep=*/1, {}, false, -1, {}}).cycles;
 }
 
-// The paths and tensors of a tree.
-py::list named_tensors(py::handle root) {
+py::list named_leaves(py::handle root) {
   Tree tree(root);
   py::list found;
   for (int i = 0; i < tree.size(); ++i) {
-    if (is_tensor(tree[i].value)) found.append(py::make_tuple(tree.path(i), tree[i].value));
+    if (tree[i].kind == Tree::Kind::kLeaf)
+      found.append(py::make_tuple(tree.path(i), tree[i].value));
   }
   return found;
 }
@@ -191,16 +171,19 @@ py::list named_tensors(py::handle root) {
 }  // namespace
 
 void bind_trim(py::module_& module) {
+  using namespace py::literals;
   py::class_<Deferred> deferred(module, "Deferred");
   deferred.def_readonly("reached", &Deferred::reached);
   Deferred::type = reinterpret_cast<PyTypeObject*>(deferred.ptr());
   module.attr("VIEW") = static_cast<int>(Mode::kView);
   module.attr("PACK") = static_cast<int>(Mode::kPack);
   module.attr("DEFER") = static_cast<int>(Mode::kDefer);
-  def_fast<trim>(module, "trim");
-  def_fast<trim_if_usual>(module, "trim_if_usual");
-  module.def("count_cycles", &count_cycles);
-  module.def("named_tensors", &named_tensors);
+  module.def("trim", &trim, "batch"_a, "keep"_a = 0, "dim"_a = -1, "skip"_a = py::tuple(),
+             "device"_a = py::none(), "mode"_a = static_cast<int>(Mode::kView),
+             "properties"_a = py::tuple(), "expected_cycles"_a = py::tuple(),
+             "refuses_others"_a = false, "batch_size"_a = -1, "values"_a = py::none());
+  module.def("count_cycles", &count_cycles, "batch"_a, "skip"_a);
+  module.def("named_leaves", &named_leaves, "tree"_a);
 }
 
 }  // namespace ddpsync

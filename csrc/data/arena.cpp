@@ -63,7 +63,7 @@ struct Arena::Table {
 };
 
 // One batch's stay in a slab.
-struct Tenancy {
+struct SlabUse {
   std::shared_ptr<Mapping> table, slab;
   Slot* slot;  // null once it is given back or detached
   int64_t slot_index;
@@ -142,12 +142,12 @@ Arena::~Arena() {
   const std::lock_guard lock(forks::mutex());
   if (loader_process_ == getpid()) {
     // A kept batch keeps the file alive, so all else in it has to go explicitly.
-    for (const auto& tenancy : tenancies_) {
-      if (tenancy->slot) tenancy->detach();
+    for (const auto& use : uses_) {
+      if (use->slot) use->detach();
     }
     for (int64_t slot = 0; slot < slots_; ++slot) release_pages(slot);
   }
-  tenancies_.clear();
+  uses_.clear();
   close(fd_);
 }
 
@@ -222,14 +222,14 @@ std::shared_ptr<Mapping> Arena::slab(int64_t index) {
 
 std::shared_ptr<Lease> Arena::lease(int64_t slot) {
   const std::lock_guard lock(forks::mutex());
-  auto tenancy = std::make_shared<Tenancy>();
-  tenancy->table = table_;
-  tenancy->slab = slab(slot);
-  tenancy->slot = &table()[slot];
-  tenancy->slot_index = slot;
-  tenancies_.push_back(tenancy);
-  recent_sizes_[leases_++ % recent_sizes_.size()] = tenancy->slot->used;
-  return std::make_shared<Lease>(std::move(tenancy));
+  auto use = std::make_shared<SlabUse>();
+  use->table = table_;
+  use->slab = slab(slot);
+  use->slot = &table()[slot];
+  use->slot_index = slot;
+  uses_.push_back(use);
+  recent_sizes_[leases_++ % recent_sizes_.size()] = use->slot->used;
+  return std::make_shared<Lease>(std::move(use));
 }
 
 void Arena::release_oversized_slabs() {
@@ -246,53 +246,52 @@ void Arena::release_oversized_slabs() {
 void Arena::sweep() {
   const std::lock_guard lock(forks::mutex());
   release_oversized_slabs();
-  int64_t attached = std::count_if(tenancies_.begin(), tenancies_.end(), [](const auto& tenancy) {
-    return tenancy->slot && !tenancy->is_leased;
-  });
-  for (const auto& tenancy : tenancies_) {
-    tenancy->settle();
-    if (!tenancy->slot || tenancy->is_leased) continue;
-    tenancy->sweeps_since_loss += tenancy->has_lost_part && tenancy->users > 0;
-    if (tenancy->sweeps_since_loss > kKeptAfter || attached > kMostHeld) {
-      retire(slabs_[tenancy->slot_index]);
-      tenancy->detach();
+  int64_t attached = std::count_if(uses_.begin(), uses_.end(),
+                                   [](const auto& use) { return use->slot && !use->is_leased; });
+  for (const auto& use : uses_) {
+    use->settle();
+    if (!use->slot || use->is_leased) continue;
+    use->sweeps_since_loss += use->has_lost_part && use->users > 0;
+    if (use->sweeps_since_loss > kKeptAfter || attached > kMostHeld) {
+      retire(slabs_[use->slot_index]);
+      use->detach();
       --attached;
     }
   }
   // A detached batch settles itself, unless it has to wait for a child.
-  const auto is_done = [](const auto& tenancy) {
-    if (tenancy->slot || tenancy->span.has_running_child()) return false;
-    tenancy->settle();
+  const auto is_done = [](const auto& use) {
+    if (use->slot || use->span.has_running_child()) return false;
+    use->settle();
     return true;
   };
-  tenancies_.erase(std::remove_if(tenancies_.begin(), tenancies_.end(), is_done), tenancies_.end());
+  uses_.erase(std::remove_if(uses_.begin(), uses_.end(), is_done), uses_.end());
 }
 
-Lease::Lease(std::shared_ptr<Tenancy> tenancy) : tenancy_(std::move(tenancy)) {}
+Lease::Lease(std::shared_ptr<SlabUse> use) : use_(std::move(use)) {}
 
 Lease::~Lease() {
   const std::lock_guard lock(forks::mutex());
-  tenancy_->is_leased = false;
-  --tenancy_->users;
-  tenancy_->settle();
+  use_->is_leased = false;
+  --use_->users;
+  use_->settle();
 }
 
 const std::shared_ptr<Mapping>& Lease::slab() const {
-  return tenancy_->slab;
+  return use_->slab;
 }
 
 Hold Lease::hold(int64_t offset, int64_t size) const {
   const std::lock_guard lock(forks::mutex());
   const std::pair range(offset, offset + size);
-  auto& held = tenancy_->held;
+  auto& held = use_->held;
   held.insert(std::upper_bound(held.begin(), held.end(), range), range);
-  ++tenancy_->users;
-  return Hold(tenancy_->slab->data + offset, [tenancy = tenancy_, range](std::byte*) {
+  ++use_->users;
+  return Hold(use_->slab->data + offset, [use = use_, range](std::byte*) {
     const std::lock_guard lock(forks::mutex());
-    tenancy->held.erase(std::lower_bound(tenancy->held.begin(), tenancy->held.end(), range));
-    tenancy->has_lost_part = true;
-    --tenancy->users;
-    tenancy->settle();
+    use->held.erase(std::lower_bound(use->held.begin(), use->held.end(), range));
+    use->has_lost_part = true;
+    --use->users;
+    use->settle();
   });
 }
 

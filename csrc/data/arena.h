@@ -73,14 +73,14 @@ class Arena {
   int loader_process_ = 0;
   std::shared_ptr<Mapping> table_;
   std::vector<std::shared_ptr<Mapping>> slabs_;  // as this process has them mapped
-  std::vector<std::shared_ptr<struct Tenancy>> tenancies_;
+  std::vector<std::shared_ptr<struct SlabUse>> uses_;
   std::array<int64_t, 64> recent_sizes_{};  // of batches
   size_t leases_ = 0;
 };
 
 class Lease {
  public:
-  explicit Lease(std::shared_ptr<Tenancy> tenancy);
+  explicit Lease(std::shared_ptr<SlabUse> use);
   ~Lease();
   Lease(const Lease&) = delete;
 
@@ -89,7 +89,7 @@ class Lease {
   Hold hold(int64_t offset, int64_t size) const;
 
  private:
-  std::shared_ptr<Tenancy> tenancy_;
+  std::shared_ptr<SlabUse> use_;
 };
 
 }  // namespace ddpsync

@@ -1,7 +1,6 @@
-// A value as one string of bytes: a header, its pieces, manifest and skeleton. See Note [Cargo].
+// A value as one string of bytes: a header, its pieces, manifest and skeleton. See Note [Payload].
 #include "core/host_memory.h"
-#include "data/cargo.h"
-#include "fast_call.h"
+#include "data/payload.h"
 
 namespace ddpsync {
 namespace {
@@ -19,16 +18,16 @@ struct BufferView : Py_buffer {
   BufferView(const BufferView&) = delete;
 };
 
-py::object write_record(const Cargo& cargo, std::string_view skeleton) {
-  const std::string manifest = cargo.manifest();
-  const RecordHeader header{cargo.bytes, static_cast<int64_t>(manifest.size())};
+py::object write_record(const Payload& payload, std::string_view skeleton) {
+  const std::string manifest = payload.manifest();
+  const RecordHeader header{payload.bytes, static_cast<int64_t>(manifest.size())};
   py::object record = steal(PyBytes_FromStringAndSize(
-      nullptr, sizeof header + cargo.bytes + manifest.size() + skeleton.size()));
+      nullptr, sizeof header + payload.bytes + manifest.size() + skeleton.size()));
   char* pieces = PyBytes_AS_STRING(record.ptr()) + sizeof header;
   std::memcpy(pieces - sizeof header, &header, sizeof header);
-  cargo.copies_to(reinterpret_cast<std::byte*>(pieces)).run_on_this_thread();
+  payload.copies_to(reinterpret_cast<std::byte*>(pieces)).run_on_this_thread();
   std::copy(skeleton.begin(), skeleton.end(),
-            std::copy(manifest.begin(), manifest.end(), pieces + cargo.bytes));
+            std::copy(manifest.begin(), manifest.end(), pieces + payload.bytes));
   return record;
 }
 
@@ -63,9 +62,10 @@ py::object add_to_counter(py::handle counters, int64_t index, int64_t amount) {
 }  // namespace
 
 void bind_records(py::module_& module) {
-  module.def("write_record", &write_record);
-  def_fast<read_record>(module, "read_record");
-  def_fast<add_to_counter>(module, "add_to_counter");
+  using namespace py::literals;
+  module.def("write_record", &write_record, "payload"_a, "skeleton"_a);
+  module.def("read_record", &read_record, "record"_a, "more_follow"_a);
+  module.def("add_to_counter", &add_to_counter, "counters"_a, "index"_a, "amount"_a);
 }
 
 }  // namespace ddpsync

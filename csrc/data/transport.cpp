@@ -1,4 +1,4 @@
-// Moves a batch's cargo into a slab and out of it again. See Note [Slabs].
+// Moves a batch's payload into a slab and out of it again. See Note [Slabs].
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
@@ -7,7 +7,7 @@
 #include "core/cuts.h"
 #include "core/gpu.h"
 #include "data/arena.h"
-#include "data/cargo.h"
+#include "data/payload.h"
 
 namespace ddpsync {
 namespace {
@@ -32,17 +32,17 @@ py::object defer_stack(const py::sequence& samples) {
   return py::cast(Deferred{std::move(stack)});
 }
 
-// Returns the slot that now holds the cargo, and its manifest.
-py::tuple load(Arena& arena, const Cargo& cargo) {
-  const int64_t slot = arena.claim(cargo.bytes, cargo.untrimmed_bytes);
+// Returns the slot that now holds the payload, and its manifest.
+py::tuple load(Arena& arena, const Payload& payload) {
+  const int64_t slot = arena.claim(payload.bytes, payload.untrimmed_bytes);
   try {
     const py::gil_scoped_release unlocked;
-    cargo.copies_to(arena.slab(slot)->data).run(at::kCPU);
+    payload.copies_to(arena.slab(slot)->data).run(at::kCPU);
   } catch (...) {
     arena.abandon(slot);
     throw;
   }
-  return py::make_tuple(slot, py::bytes(cargo.manifest()));
+  return py::make_tuple(slot, py::bytes(payload.manifest()));
 }
 
 // Each tensor gets a storage of its own, as torch.save refuses several dtypes on one.

@@ -14,6 +14,8 @@ INT64_MAX = 2**63 - 1
 
 def as_integer(name: str, value: Any, least: int = -INT64_MAX, most: int = INT64_MAX) -> int:
     """Accepts the integers of Python, numpy and torch, but no bool or float."""
+    if type(value) is int and least <= value <= most:
+        return value
     try:
         number = operator.index(value)
     except TypeError:

@@ -17,7 +17,7 @@ import torch
 
 from ddpsync import _C
 from ddpsync.core.arguments import as_integer
-from ddpsync.core.streams import permutation
+from ddpsync.core.seeds import permutation
 from ddpsync.errors import DdpsyncError
 
 
@@ -38,16 +38,16 @@ class Distribution(abc.ABC):
         self._evaluate = _plain(evaluate)
         # Enough of the possible values to tell their types and their range.
         self.extremes = list(extremes)
-        if evaluate is not LARGEST:
+        self.has_evaluate = evaluate is not LARGEST
+        if self.has_evaluate:
             self._arguments += f", evaluate={self._evaluate!r}"
-            self.extremes.append(self._evaluate)
 
     @abc.abstractmethod
-    def draw(self, key: int, step: int) -> Any:
-        """A pure function of the property's key and the step."""
+    def draw(self, seed: int, step: int) -> Any:
+        """A pure function of the property's seed and the step."""
 
     def evaluate(self, name: str) -> Any:
-        if self._evaluate is not LARGEST:
+        if self.has_evaluate:
             return _own_copy(self._evaluate)
         try:
             return _own_copy(max(self.extremes))
@@ -62,7 +62,13 @@ class Distribution(abc.ABC):
 
 
 class Uniform(Distribution):
-    """An integer from `low` to `high`, both included."""
+    """An integer from `low` to `high`, both included.
+
+    Args:
+        low: The smallest value.
+        high: The largest value.
+        evaluate: The value with `training=False`. The default is the largest value.
+    """
 
     def __init__(self, low: int, high: int, *, evaluate: Any = LARGEST) -> None:
         self._low = as_integer("Uniform's low", low)
@@ -70,12 +76,17 @@ class Uniform(Distribution):
         self._count = high - self._low + 1
         super().__init__(f"{self._low}, {high}", (self._low, high), evaluate)
 
-    def draw(self, key: int, step: int) -> int:
-        return self._low + (_C.random_bits(key, step) * self._count >> 64)
+    def draw(self, seed: int, step: int) -> int:
+        return self._low + (_C.random_bits(seed, step) * self._count >> 64)
 
 
 class Bernoulli(Distribution):
-    """True with probability `p`."""
+    """A coin that all ranks share.
+
+    Args:
+        p: The probability of `True`.
+        evaluate: The value with `training=False`. The default is `True`, unless `p` is 0.
+    """
 
     def __init__(self, p: float, *, evaluate: Any = LARGEST) -> None:
         p = _plain(p)
@@ -84,12 +95,18 @@ class Bernoulli(Distribution):
         self._threshold = int(float(p) * 2**64)
         super().__init__(repr(float(p)), (p == 1, p > 0), evaluate)
 
-    def draw(self, key: int, step: int) -> bool:
-        return _C.random_bits(key, step) < self._threshold
+    def draw(self, seed: int, step: int) -> bool:
+        return _C.random_bits(seed, step) < self._threshold
 
 
 class Choice(Distribution):
-    """One of `values`, in proportion to `weights` or else evenly."""
+    """One of several values.
+
+    Args:
+        values: The values to choose from.
+        weights: One weight for each value. By default all values are equally likely.
+        evaluate: The value with `training=False`. The default is the largest value.
+    """
 
     def __init__(
         self,
@@ -114,27 +131,39 @@ class Choice(Distribution):
         possible = list(itertools.compress(self._values, shares))
         super().__init__(f"{self._values!r}, weights={[*map(float, shares)]}", possible, evaluate)
 
-    def draw(self, key: int, step: int) -> Any:
+    def draw(self, seed: int, step: int) -> Any:
         return _own_copy(
-            self._values[bisect.bisect_right(self._thresholds, _C.random_bits(key, step))]
+            self._values[bisect.bisect_right(self._thresholds, _C.random_bits(seed, step))]
         )
 
 
 class Shuffled(Distribution):
-    """Each of `values` once in every block of `len(values)` steps."""
+    """Each value once in every block of `len(values)` steps, in a new order each block.
+
+    Args:
+        values: The values of one block.
+        evaluate: The value with `training=False`. The default is the largest value.
+    """
 
     def __init__(self, values: Iterable[Any], *, evaluate: Any = LARGEST) -> None:
         self._values = _ordered("Shuffled", values)
         super().__init__(repr(self._values), self._values, evaluate)
 
-    def draw(self, key: int, step: int) -> Any:
+    def draw(self, seed: int, step: int) -> Any:
         block, turn = divmod(step, len(self._values))
-        order = permutation(len(self._values), _C.random_bits(key, block))
+        order = permutation(len(self._values), _C.random_bits(seed, block))
         return _own_copy(self._values[int(order[turn])])
 
 
 class Computed(Distribution):
-    """`function(rng, step)`, where `rng` is a `random.Random` seeded for that step."""
+    """The result of a function of your own.
+
+    Args:
+        function: Called as `function(rng, step)`, where `rng` is a `random.Random` that is seeded
+            for that step. The result must depend on these two alone.
+        evaluate: The value with `training=False`. A function has no largest value, so evaluation
+            needs this.
+    """
 
     def __init__(
         self, function: Callable[[random.Random, int], Any], *, evaluate: Any = LARGEST
@@ -148,8 +177,8 @@ class Computed(Distribution):
         self._function = function
         super().__init__(getattr(function, "__qualname__", type(function).__name__), (), evaluate)
 
-    def draw(self, key: int, step: int) -> Any:
-        return _plain(self._function(random.Random(_C.random_bits(key, step)), step))
+    def draw(self, seed: int, step: int) -> Any:
+        return _plain(self._function(random.Random(_C.random_bits(seed, step)), step))
 
 
 class Broadcast:

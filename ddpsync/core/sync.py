@@ -83,7 +83,7 @@ def _spec_for(batch: Any, given: Spec | None) -> Spec:
         )
     if COUNT in batch:
         return _COUNT_IN_BATCH
-    return _uniform_spec(_C.count_cycles(batch, -1, SKIP, ()))
+    return _uniform_spec(_C.count_cycles(batch, SKIP))
 
 
 def _checked_spec(batch: Any, given: Spec | None, step: int, ranks: Ranks) -> Spec | None:

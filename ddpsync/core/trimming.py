@@ -31,12 +31,10 @@ def trim(
     >>> trimmed["msa"].shape, trimmed["msa"][..., 1].is_contiguous()
     (torch.Size([2, 5, 2]), True)
     """
-    if device is None and (done := _C.trim_if_usual(batch, cycles, dim, skip, pack)) is not None:
-        return done
     cycles = as_integer("cycles", cycles, least=1)
     dim, skip = as_integer("dim", dim), as_patterns(skip)
     target = None if device is None else as_device(device)
-    return _C.trim(batch, cycles, dim, skip, target, _C.PACK if pack else _C.VIEW, 0, None, None)
+    return _C.trim(batch, cycles, dim, skip, target, _C.PACK if pack else _C.VIEW)
 
 
 def apply_properties(
@@ -50,7 +48,17 @@ def apply_properties(
             count if type(count) is int and 0 <= count < INT64_MAX else spec.as_count(count)
         )
     return _C.trim(
-        batch, keep, spec.dim, spec.skip, device, mode, spec.full_cycles, spec.names, values
+        batch,
+        keep,
+        spec.dim,
+        spec.skip,
+        device,
+        mode,
+        spec.names,
+        spec.expected_cycles,
+        spec.checks_cycles,
+        -1,
+        values,
     )
 
 
@@ -58,4 +66,8 @@ def rebuild(
     batch: Batch, device: torch.device | None = None, items: dict[str, Any] | None = None
 ) -> Batch:
     """Trims nothing: moves every tensor to `device`, and writes `items` into the root mapping."""
-    return _C.trim(batch, 0, -1, (), device, _C.VIEW, 0, None, items)
+    return _C.trim(batch, device=device, values=items)
+
+
+def named_tensors(tree: Any) -> list[tuple[str, torch.Tensor]]:
+    return [(path, leaf) for path, leaf in _C.named_leaves(tree) if isinstance(leaf, torch.Tensor)]

@@ -20,7 +20,7 @@ from ddpsync.data.transport import Slabs
 _SMALL_BYTES = 8192
 
 
-class Ticket(NamedTuple):
+class Task(NamedTuple):
     """All that varies from batch to batch, so that workers need no state of their own."""
 
     indices: list[Any] | None  # None asks a stream for its next batch
@@ -31,7 +31,7 @@ class Ticket(NamedTuple):
 
 @dataclasses.dataclass
 class Fetcher(Dataset[Any]):
-    """The dataset that torch's `DataLoader` sees. It maps a ticket to (size, batch)."""
+    """The dataset that torch's `DataLoader` sees. It maps a task to (size, batch)."""
 
     dataset: Any
     batch_size: int | None
@@ -51,23 +51,21 @@ class Fetcher(Dataset[Any]):
         if self.worker_init_fn:
             self.worker_init_fn(worker)
 
-    def __getitem__(self, ticket: Ticket) -> tuple[int, Any]:
+    def __getitem__(self, task: Task) -> tuple[int, Any]:
         if self.slabs:
-            return self._build(ticket)
+            return self._build(task)
         with globals_restored():
-            return self._build(ticket)
+            return self._build(task)
 
-    def _build(self, ticket: Ticket) -> tuple[int, Any]:
-        seed_globals(ticket.key)
-        token = loading.current.set(loading.Loading(self.spec, ticket.step, self.training))
+    def _build(self, task: Task) -> tuple[int, Any]:
+        seed_globals(task.key)
+        token = loading.current.set(loading.Loading(self.spec, task.step, self.training))
         try:
-            samples = (
-                self._read_stream(ticket) if ticket.indices is None else self._read(ticket.indices)
-            )
+            samples = self._read_stream(task) if task.indices is None else self._read(task.indices)
             if samples is None:
                 return 0, None
-            size = len(samples if ticket.indices is None else ticket.indices)
-            batch = self._collate_and_trim(samples if self.is_batched else samples[0], ticket.step)
+            size = len(samples if task.indices is None else task.indices)
+            batch = self._collate_and_trim(samples if self.is_batched else samples[0], task.step)
             return size, self.slabs.send(batch) if self.slabs else batch
         finally:
             loading.current.reset(token)
@@ -77,10 +75,10 @@ class Fetcher(Dataset[Any]):
             return read_many(indices)
         return [self.dataset[index] for index in indices]
 
-    def _read_stream(self, ticket: Ticket) -> list[Any] | None:
-        if ticket.starts_epoch is not None:
+    def _read_stream(self, task: Task) -> list[Any] | None:
+        if task.starts_epoch is not None:
             if hasattr(self.dataset, "set_epoch"):
-                self.dataset.set_epoch(ticket.starts_epoch)
+                self.dataset.set_epoch(task.starts_epoch)
             self._stream = iter(self.dataset)
         size = self.batch_size or 1
         samples = list(itertools.islice(self._stream or (), size))

@@ -9,8 +9,8 @@ import torch
 from ddpsync import _C
 from ddpsync.core.ranks import Ranks
 from ddpsync.core.trimming import rebuild
-from ddpsync.data.cargo import UNPICKLABLE, assemble, take_apart
 from ddpsync.data.plan import Array, Batches
+from ddpsync.data.serialization import UNPICKLABLE, deserialize, serialize
 from ddpsync.errors import DdpsyncError
 
 
@@ -29,13 +29,13 @@ class Receipts:
         def record() -> bytes:
             offer = self._places, self._sizes, self._checked(values, ranks)
             try:
-                return _C.write_record(*take_apart(offer, is_read_once=False))
+                return _C.write_record(*serialize(offer, is_read_once=False))
             except UNPICKLABLE as error:
                 raise DdpsyncError(
                     f"gather() needs values that can be pickled: {error}."
                 ) from error
 
-        offers = [assemble(*_C.read_record(each, False)) for each in ranks.exchange(record)]
+        offers = [deserialize(*_C.read_record(each, False)) for each in ranks.exchange(record)]
         places, sizes = (np.concatenate([offer[field] for offer in offers]) for field in (0, 1))
         in_order = np.argsort(places, kind="stable")[(places < 0).sum() :]
         rows = Batches(np.arange(sizes.sum()), None, np.cumsum(sizes)).select(in_order).indices

@@ -148,7 +148,7 @@ class Loader:
         )
         # Workers cannot broadcast, and those of a stream do not know the step.
         self._syncs_late = bool(spec and (spec.broadcast_names or (is_stream and self.num_workers)))
-        self._persistent: Workers | None = None
+        self._workers = Workers(self._options)
         self._running: Pass | None = None
         self._receipts = Receipts()
 
@@ -222,7 +222,7 @@ class Loader:
         self._running, self._receipts = current, current.receipts
         try:
             self.sampler.reserve = lightning.begin_pass()
-            current.start(self._workers(None if self._syncs_late else device))
+            current.start(self._workers, self._fetcher, None if self._syncs_late else device)
             yield from current
             self.sampler.reserve = 0
         finally:
@@ -239,20 +239,15 @@ class Loader:
         )
         twin._fetcher = dataclasses.replace(self._fetcher, dataset=dataset)
         twin._options = self._options | {"persistent_workers": False}
-        twin._device = twin._persistent = twin._running = None
+        twin._workers = Workers(twin._options)
+        twin._device = twin._running = None
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_persistent": None, "_running": None}
+        return vars(self) | {"_running": None}
 
     def _communicates(self) -> bool:
         return self.training or self.planner.settings.shard
 
     def _ranks(self, needs_others: bool = True) -> Ranks:
         return Ranks.of(self._group, needs_others=needs_others) if self._communicates() else ALONE
-
-    def _workers(self, device: torch.device | None) -> Workers:
-        workers = self._persistent or Workers(self._fetcher, self._options, device)
-        if workers.is_persistent:
-            self._persistent = workers
-        return workers

@@ -1,4 +1,4 @@
-"""One pass over a loader: hands out tickets, and counts each batch as the user receives it."""
+"""One pass over a loader: hands out tasks, and counts each batch as the user receives it."""
 
 import abc
 import itertools
@@ -9,12 +9,12 @@ import torch
 
 from ddpsync import _C
 from ddpsync.core.ranks import Ranks
-from ddpsync.core.streams import derive_key
+from ddpsync.core.seeds import derive_seed
 from ddpsync.core.trimming import rebuild
-from ddpsync.data.fetch import Ticket
+from ddpsync.data.fetch import Fetcher, Task
 from ddpsync.data.gather import Receipts
 from ddpsync.data.planner import Planner
-from ddpsync.data.workers import Deliveries, Workers
+from ddpsync.data.workers import Prefetcher, Workers
 from ddpsync.errors import DdpsyncError
 
 # A fresh loader cannot know how long a stream's earlier epochs were, so it starts far beyond them.
@@ -35,26 +35,28 @@ class Pass(abc.ABC):
         self.length, usual_steps = self._agree()
         progress.world_size, progress.batch_size = ranks.size, planner.sampling.batch_size
         self._schedule.begin(progress, usual_steps)
-        self._key = derive_key(torch.initial_seed(), self._schedule.seed, "loading", progress.epoch)
-        self._deliveries: Deliveries | None = None
+        self._key = derive_seed(
+            torch.initial_seed(), self._schedule.seed, "loading", progress.epoch
+        )
+        self._deliveries: Prefetcher | None = None
 
-    def start(self, workers: Workers) -> None:
+    def start(self, workers: Workers, fetcher: Fetcher, device: torch.device | None) -> None:
         if self.progress.done == self.length:
             self._end()
         else:
-            key = derive_key(self._key, self._ranks.rank)
-            self._deliveries = workers.start(self._tickets(), key)
+            key = derive_seed(self._key, self._ranks.rank)
+            self._deliveries = workers.start(fetcher, self._tasks(), key, device)
 
     @abc.abstractmethod
     def _agree(self) -> tuple[int | None, int]:
         """Returns this rank's batches in the epoch, if known, and the usual steps of an epoch."""
 
     @abc.abstractmethod
-    def _tickets(self) -> Iterator[Ticket]:
+    def _tasks(self) -> Iterator[Task]:
         """They must not refer to the pass, or dropping it would not stop the workers at once."""
 
     @abc.abstractmethod
-    def _receive(self, deliveries: Deliveries) -> tuple[int, int, Any]:
+    def _receive(self, deliveries: Prefetcher) -> tuple[int, int, Any]:
         """Returns the next batch's place, its size and the batch."""
 
     def __iter__(self) -> "Pass":
@@ -90,11 +92,11 @@ class PlannedPass(Pass):
         self._deal = self._planner.deal(progress, self._ranks)
         return progress.done + len(self._deal or ()), self._schedule.draws_in(progress.total or 0)
 
-    def _tickets(self) -> Iterator[Ticket]:
+    def _tasks(self) -> Iterator[Task]:
         deal, key, progress, step_of = self._deal, self._key, self.progress, self._schedule.step_of
         assert deal is not None
         return (
-            Ticket(
+            Task(
                 deal.indices(turn),
                 step_of(progress, progress.done_at_start + turn),
                 _C.random_bits(key, deal.place(turn) % 2**64),
@@ -102,7 +104,7 @@ class PlannedPass(Pass):
             for turn in range(len(deal))
         )
 
-    def _receive(self, deliveries: Deliveries) -> tuple[int, int, Any]:
+    def _receive(self, deliveries: Prefetcher) -> tuple[int, int, Any]:
         size, batch = deliveries.next()
         if size == 0 or self._deal is None:
             raise DdpsyncError(
@@ -143,11 +145,11 @@ class StreamPass(Pass):
             )
         return stream_length(self._planner)
 
-    def _tickets(self) -> Iterator[Ticket]:
+    def _tasks(self) -> Iterator[Task]:
         progress, step_of, workers = self.progress, self._schedule.step_of, self._worker_count
-        key = derive_key(self._key, "stream", self._ranks.rank)
+        key = derive_seed(self._key, "stream", self._ranks.rank)
         return (
-            Ticket(
+            Task(
                 indices=None,
                 step=None if workers else step_of(progress, turn),
                 key=_C.random_bits(key, turn),
@@ -156,7 +158,7 @@ class StreamPass(Pass):
             for turn in itertools.count()
         )
 
-    def _receive(self, deliveries: Deliveries) -> tuple[int, int, Any]:
+    def _receive(self, deliveries: Prefetcher) -> tuple[int, int, Any]:
         ranks, progress, settings = self._ranks, self.progress, self._settings
         for _ in range(progress.done if progress.done == progress.done_at_start else 0):
             deliveries.next()  # these came before the resume

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ddpsync import _C
-from ddpsync.core.streams import permutation
+from ddpsync.core.seeds import permutation
 
 Array = NDArray[Any]
 

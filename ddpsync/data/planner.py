@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ddpsync.core.ranks import Ranks
+from ddpsync.core.seeds import derive_seed
 from ddpsync.core.spec import Spec
-from ddpsync.core.streams import derive_key
 from ddpsync.data.plan import Batches, Deal, Plan, Tail, count_own_steps
 from ddpsync.data.progress import Progress
 from ddpsync.data.sampling import Sampling
@@ -216,6 +216,6 @@ class Planner:
             return plan
         costs, key = (
             self.sampling.costs(plan.batches),
-            derive_key(self.schedule.seed, "balance", epoch),
+            derive_seed(self.schedule.seed, "balance", epoch),
         )
         return plan.balanced(costs, world_size, key) if world_size > 1 else plan

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from ddpsync.core.streams import derive_key, permutation
+from ddpsync.core.seeds import derive_seed, permutation
 from ddpsync.data.plan import Array, Batches, as_indices
 from ddpsync.data.seeding import globals_restored, seed_globals
 from ddpsync.errors import DdpsyncError
@@ -67,7 +67,7 @@ class Sampling:
         samples = self.dataset_length()
         if samples is None:
             raise DdpsyncError("the dataset has no __len__. Add one, or pass a sampler.")
-        key = derive_key(seed, "order", epoch, self.generator_seed) if self.shuffle else None
+        key = derive_seed(seed, "order", epoch, self.generator_seed) if self.shuffle else None
         return Recipe(samples, key, self.batch_size or 1, self.drop_last)
 
     def declared_batches(self) -> int | None:
@@ -89,7 +89,7 @@ class Sampling:
             indices = self.recipe(seed, epoch).batches().indices
             return Batches(indices[: count and count * size], size)
         with globals_restored():
-            seed_globals(derive_key(seed, "sampler", epoch))
+            seed_globals(derive_seed(seed, "sampler", epoch))
             for sampler in self.samplers():
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
@@ -170,7 +170,7 @@ def _items(sampler: Any, count: int | None, offset: int | None, seed: int) -> It
         return itertools.islice(_rounds(sampler, itertools.repeat(None)), count)
     # Each round has its own seed, so an epoch that starts in its middle finds the same shuffle.
     first, skipped = divmod(offset, length)
-    keys = (derive_key(seed, "sampler", number) for number in itertools.count(first))
+    keys = (derive_seed(seed, "sampler", number) for number in itertools.count(first))
     return itertools.islice(_rounds(sampler, keys), skipped, skipped + count)
 
 

@@ -9,7 +9,7 @@ from multiprocessing.reduction import DupFd
 from typing import Any
 
 from ddpsync import _C, _torch_private
-from ddpsync.data.cargo import UNPICKLABLE, assemble, take_apart
+from ddpsync.data.serialization import UNPICKLABLE, deserialize, serialize
 from ddpsync.errors import DdpsyncError
 
 
@@ -29,32 +29,32 @@ class Slabs:
         self._in_flight, self._name, descriptor = state
         self.arena = _C.Arena(self._in_flight, descriptor.detach())
 
-    def send(self, batch: Any) -> "_Dispatched":
+    def send(self, batch: Any) -> "_BatchHandle":
         try:
-            cargo, skeleton = take_apart(batch, is_read_once=True)
+            payload, skeleton = serialize(batch, is_read_once=True)
         except UNPICKLABLE as error:
             raise DdpsyncError(
                 f"the batch cannot leave its worker ({error}). Return only values that can be "
                 "pickled, or pass num_workers=0."
             ) from error
-        slot, manifest = self.arena.load(cargo)
-        return _Dispatched(self._name, slot, manifest, skeleton, cargo.has_other_tensors)
+        slot, manifest = self.arena.load(payload)
+        return _BatchHandle(self._name, slot, manifest, skeleton, payload.has_other_tensors)
 
 
 _receivers: weakref.WeakValueDictionary[int, Slabs] = weakref.WeakValueDictionary()
 
 
-class _Dispatched:
-    """Becomes a Parcel as it is unpickled, so a discarded result frees its slab too."""
+class _BatchHandle:
+    """Becomes a SharedBatch as it is unpickled, so a discarded result frees its slab too."""
 
     def __init__(self, *fields: Any) -> None:
         self._fields = fields
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, self._fields
+        return SharedBatch, self._fields
 
 
-class Parcel:
+class SharedBatch:
     """A batch that lies in a slab. The slab is reused once this and its tensors are gone."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Parcel:
         self.skeleton = skeleton
 
     def open(self) -> Any:
-        return assemble(self.skeleton, self.lease.open_on_host(self.manifest))
+        return deserialize(self.skeleton, self.lease.open_on_host(self.manifest))
 
     def pin_memory(self) -> Any:
         """Called by `DataLoader`'s pinning thread. The copies come from torch's own allocator."""

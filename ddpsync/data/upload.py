@@ -1,4 +1,4 @@
-"""Takes parcels to a GPU on a side stream, straight from their slabs."""
+"""Takes shared batches to a GPU on a side stream, straight from their slabs."""
 
 import collections
 import contextlib
@@ -13,8 +13,8 @@ import torch
 
 from ddpsync import _C
 from ddpsync.core.trimming import rebuild
-from ddpsync.data.cargo import assemble
-from ddpsync.data.transport import Parcel
+from ddpsync.data.serialization import deserialize
+from ddpsync.data.transport import SharedBatch
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 _MOST_PENDING = 2
@@ -38,19 +38,19 @@ class Uploader:
         finalizer = weakref.finalize(self, _release, os.getpid(), self._pending, self._pinned)
         finalizer.atexit = False
 
-    def start(self, parcel: Parcel) -> Callable[[], Any]:
+    def start(self, shared: SharedBatch) -> Callable[[], Any]:
         """Starts the upload. Calling the result makes the batch ready on the current stream."""
         pending = self._pending
         while pending and (len(pending) >= _MOST_PENDING or pending[0][0].query()):
             pending[0][0].synchronize()
             pending.popleft()
         with torch.cuda.stream(self._stream):  # it selects the device, so no other gets a context
-            self._pin(parcel.lease.slab)
-            pieces = parcel.lease.open_on_device(parcel.manifest, self._device)
-            batch = assemble(parcel.skeleton, pieces)
+            self._pin(shared.lease.slab)
+            pieces = shared.lease.open_on_device(shared.manifest, self._device)
+            batch = deserialize(shared.skeleton, pieces)
         uploaded = self._stream.record_event()
-        pending.append((uploaded, parcel.lease))
-        has_other_tensors = parcel.has_other_tensors
+        pending.append((uploaded, shared.lease))
+        has_other_tensors = shared.has_other_tensors
 
         def finish() -> Any:
             torch.cuda.current_stream(self._device).wait_event(uploaded)

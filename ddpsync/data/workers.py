@@ -1,4 +1,4 @@
-"""Runs torch's `DataLoader` on tickets, and opens what comes back."""
+"""Runs torch's `DataLoader` on tasks, and opens what comes back."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
@@ -9,18 +9,18 @@ from torch.utils.data import DataLoader
 
 from ddpsync import _torch_private
 from ddpsync.core.trimming import rebuild
-from ddpsync.data.fetch import Fetcher, Ticket
-from ddpsync.data.transport import Parcel, Slabs
+from ddpsync.data.fetch import Fetcher, Task
+from ddpsync.data.transport import SharedBatch, Slabs
 from ddpsync.data.upload import Uploader
 from ddpsync.errors import DdpsyncError
 
 
-class _Tickets:
+class _Tasks:
     """A sampler whose contents change from pass to pass, under persistent workers too."""
 
-    current: Iterable[Ticket] = ()
+    current: Iterable[Task] = ()
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[Task]:
         yield from self.current
 
 
@@ -29,6 +29,25 @@ def _unchanged(result: Any) -> Any:
 
 
 class Workers:
+    """A loader's workers, for all its passes."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._persistent: _Pool | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workers, (self._options,)
+
+    def start(
+        self, fetcher: Fetcher, tasks: Iterable[Task], seed: int, device: torch.device | None
+    ) -> "Prefetcher":
+        pool = self._persistent or _Pool(fetcher, self._options, device)
+        if pool.is_persistent:
+            self._persistent = pool
+        return pool.start(tasks, seed)
+
+
+class _Pool:
     """A `DataLoader` with its slabs. It lasts one pass, or many with `persistent_workers`."""
 
     def __init__(
@@ -42,7 +61,7 @@ class Workers:
         )
         self.is_persistent: bool = options["persistent_workers"]
         self.passes = 0
-        self._tickets = _Tickets()
+        self._tasks = _Tasks()
         self._generator = torch.Generator()  # or torch would draw from the global one
         fetcher = dataclasses.replace(
             fetcher, slabs=self.slabs, device=None if self.count else device
@@ -50,27 +69,27 @@ class Workers:
         self._loader = DataLoader(
             fetcher,
             batch_size=None,
-            sampler=self._tickets,
+            sampler=self._tasks,
             collate_fn=_unchanged,
             worker_init_fn=fetcher.start_worker,
             generator=self._generator,
             **options,
         )
 
-    def start(self, tickets: Iterable[Ticket], key: int) -> "Deliveries":
-        self._tickets.current = tickets
+    def start(self, tasks: Iterable[Task], key: int) -> "Prefetcher":
+        self._tasks.current = tasks
         self._generator.manual_seed(key)
         self.passes += 1
-        return Deliveries(self, iter(self._loader))
+        return Prefetcher(self, iter(self._loader))
 
 
 Delivery = tuple[int, Callable[[], Any]]
 
 
-class Deliveries:
+class Prefetcher:
     """The batches of one pass. For a GPU it stays one batch ahead, to upload during the step."""
 
-    def __init__(self, workers: Workers, results: Iterator[Any]) -> None:
+    def __init__(self, workers: _Pool, results: Iterator[Any]) -> None:
         self._workers = workers
         self.device = workers.device
         self._pass = workers.passes
@@ -110,7 +129,7 @@ class Deliveries:
                 break
         if workers.slabs:
             workers.slabs.arena.sweep()
-        if isinstance(batch, Parcel):
+        if isinstance(batch, SharedBatch):
             if workers.uploader:
                 return size, workers.uploader.start(batch)
             batch = rebuild(batch.open(), workers.device) if workers.device else batch.open()

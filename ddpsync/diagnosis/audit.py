@@ -8,7 +8,7 @@ from typing import Any
 from ddpsync.core.arguments import as_integer, as_patterns
 from ddpsync.core.ranks import Group, Ranks
 from ddpsync.core.spec import COUNT
-from ddpsync.diagnosis.checks import CHECKS, Ranked, sees_indices
+from ddpsync.diagnosis.findings import CHECKS, Ranked, sees_indices
 from ddpsync.diagnosis.observe import MOST_INDICES, observe
 from ddpsync.errors import DdpsyncError
 

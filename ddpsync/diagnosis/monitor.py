@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpsync import _C, _lightning_private, _torch_private
+from ddpsync import _lightning_private, _torch_private
 from ddpsync.core.arguments import as_integer
 from ddpsync.core.ranks import Group, Ranks, wait_listeners
 from ddpsync.core.spec import COUNT
+from ddpsync.core.trimming import named_tensors
 from ddpsync.diagnosis.clocks import GpuClock, HostClock
 from ddpsync.diagnosis.report import StepReport
 from ddpsync.diagnosis.timing import STEP, Phase, split_step
@@ -185,7 +186,7 @@ class Monitor:
         self._depth = max(self._depth - 1, 0)
         if self._step and self._depth == 0 and not self._in_backward:
             self._mark(Phase.BETWEEN)
-            for _, tensor in _C.named_tensors(output):
+            for _, tensor in named_tensors(output):
                 if tensor.grad_fn:
                     tensor.grad_fn.register_prehook(self._enter_backward)
 

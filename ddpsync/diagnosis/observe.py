@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ddpsync import _C, _torch_private
+from ddpsync import _torch_private
+from ddpsync.core.trimming import named_tensors
 from ddpsync.data.loader import Loader
 from ddpsync.data.plan import Batches
 from ddpsync.data.sampling import known_length, nested_samplers
@@ -143,7 +144,7 @@ def _run(loader: Iterable[Any], batches: int, names: Sequence[str]) -> Epoch:
     for batch in itertools.islice(loader, batches):
         epoch.contents.append(spy.fingerprint(batch))
         tensors = [
-            (path, leaf) for path, leaf in _C.named_tensors(batch) if leaf.layout is torch.strided
+            (path, leaf) for path, leaf in named_tensors(batch) if leaf.layout is torch.strided
         ]
         epoch.noise.append(
             {path: spy.fingerprint(leaf) for path, leaf in tensors if _is_varied(leaf)}

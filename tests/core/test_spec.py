@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from ddpsync import Bernoulli, Broadcast, Choice, Computed, Shuffled, Spec, Uniform
-from ddpsync.core.streams import derive_key, permutation
+from ddpsync.core.seeds import derive_seed, permutation
 from tests.helpers import COUNT, generator_states, refused
 
 STEPS = 20_000
@@ -61,7 +61,7 @@ def test_the_stream_of_a_seed_is_a_stored_format():
     assert draws(Choice([256, 384], weights=[3, 1]), 6) == [384, 256, 256, 256, 256, 384]
     assert draws(Shuffled([0, 1, 2, 3]), 8) == [3, 2, 1, 0, 3, 1, 2, 0]
     assert draws(lambda rng, step: rng.random(), 1) == [0.5844342690162887]
-    assert permutation(8, derive_key(0, "order", 0, 0)).tolist() == [4, 0, 3, 1, 6, 2, 7, 5]
+    assert permutation(8, derive_seed(0, "order", 0, 0)).tolist() == [4, 0, 3, 1, 6, 2, 7, 5]
 
 
 def test_drawing_is_pure():

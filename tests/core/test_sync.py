@@ -95,7 +95,8 @@ def test_values_that_only_the_source_knows(process):
             "scale": Broadcast(),
             "weights": Broadcast(),
             "by_cycle": Broadcast(),
-        }
+        },
+        cycles=4,
     )
     own = {
         "scale": process.rank + 0.5,
@@ -169,7 +170,8 @@ def test_evaluation_keeps_every_cycle():
 
 def test_properties_take_the_batchs_layout(device):
     spec = Spec(
-        {COUNT: Choice([1]), "coin": Bernoulli(1), "rate": Choice([0.5]), "mode": Choice(["a"])}
+        {COUNT: Choice([1]), "coin": Bernoulli(1), "rate": Choice([0.5]), "mode": Choice(["a"])},
+        cycles=4,
     )
     result = sync_and_trim(openfold_batch(device=device), spec, step=0)
     assert_same(
@@ -183,7 +185,8 @@ def test_properties_take_the_batchs_layout(device):
     [
         ([(3, 5, 4), (3, 4), (1, 1)], -1, (3, 2)),
         ([(3, 4), (5, 4)], -1, (2,)),
-        ([(4, 4), (4,)], -1, (2,)),
+        ([(4, 4), (4,)], -1, (4, 2)),
+        ([(5, 4), (4,)], -1, (2,)),
         ([(4, 3), (4, 3, 5)], 0, (2,)),
         ([(3, 4, 5)], 1, (3, 2)),
         ([(3, 4, 5)], -2, (3, 2, 1)),
@@ -192,7 +195,7 @@ def test_properties_take_the_batchs_layout(device):
 def test_the_shape_of_a_property(shapes, dim, expected):
     result = sync_and_trim(
         {"leaves": [torch.rand(shape) for shape in shapes]},
-        Spec({COUNT: Choice([1])}, dim=dim),
+        Spec({COUNT: Choice([1])}, dim=dim, cycles=4),
         step=0,
     )
     assert result[COUNT].shape == expected

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpsync.core.streams import permutation
+from ddpsync.core.seeds import permutation
 from ddpsync.data.plan import Batches, Deal, Plan
 from tests.helpers import joined
 

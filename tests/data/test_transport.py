@@ -82,7 +82,7 @@ def test_stack_trim_and_pack_in_one_pass(device, shape, size, cycles, is_transpo
         torch.rand(shape[::-1]).permute(2, 1, 0) if is_transposed else torch.rand(shape)
         for _ in range(size)
     ]
-    spec = Spec({COUNT: Choice([count])}, dim=axis + 1)
+    spec = Spec({COUNT: Choice([count])}, dim=axis + 1, cycles=cycles)
     for workers in (0, 1):
         (batch,) = Loader(samples, size, num_workers=workers, spec=spec, device=device)
         assert_same(batch, torch.stack(samples).narrow(axis + 1, 0, count + 1))
@@ -91,7 +91,7 @@ def test_stack_trim_and_pack_in_one_pass(device, shape, size, cycles, is_transpo
 
 def test_of_21_cycles_one_is_moved_and_kept():
     dataset = Cycles(8, rows=100_000, cycles=21)
-    loader = Loader(dataset, num_workers=1, spec=Spec({COUNT: Choice([0])}))
+    loader = Loader(dataset, num_workers=1, spec=Spec({COUNT: Choice([0])}, cycles=21))
     batches = iter(loader)
     batch = next(batches)
     assert batch["x"].untyped_storage().nbytes() == 400_000 and slab_bytes() < 4 * 1_300_000

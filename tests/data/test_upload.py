@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from ddpsync import _C, Loader
+from ddpsync import Loader
+from ddpsync.core.trimming import named_tensors
 from ddpsync.data import upload, workers
 from ddpsync.data.transport import Slabs
 from tests.helpers import (
@@ -72,13 +73,13 @@ class PretendCuda:
 @pytest.fixture
 def pretend(monkeypatch):
     """Runs the uploader's bookkeeping with the CPU as its device."""
-    cuda, start = PretendCuda(), workers.Workers.__init__
+    cuda, start = PretendCuda(), workers._Pool.__init__
 
     def start_with_uploader(self, fetcher, options, device):
         start(self, fetcher, options, device)
         self.uploader = upload.Uploader(device)
 
-    monkeypatch.setattr(workers.Workers, "__init__", start_with_uploader)
+    monkeypatch.setattr(workers._Pool, "__init__", start_with_uploader)
     monkeypatch.setattr(upload, "side_stream", lambda device: cuda)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: cuda)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: cuda)
@@ -127,10 +128,10 @@ def test_a_slab_is_not_reused_while_its_copy_is_pending(pretend):
     slabs, uploader = Slabs(in_flight=1), upload.Uploader(torch.device("cpu"))
     slabs_used = []
     for _ in range(2):
-        parcel = pickle.loads(pickle.dumps(slabs.send(torch.ones(4))))
-        slabs_used.append(parcel.lease.slab.address)
-        uploader.start(parcel)()
-        del parcel
+        shared = pickle.loads(pickle.dumps(slabs.send(torch.ones(4))))
+        slabs_used.append(shared.lease.slab.address)
+        uploader.start(shared)()
+        del shared
     assert slabs_used[0] != slabs_used[1]
 
 
@@ -147,4 +148,4 @@ def test_a_packed_sequence_keeps_its_sizes_on_the_host(count):
 def test_devices_without_the_kernel():
     for count in (0, 1):
         (batch,) = Loader(Cycles(1), num_workers=count, spec=SPEC, device="meta")
-        assert all(leaf.is_meta for _, leaf in _C.named_tensors(batch))
+        assert all(leaf.is_meta for _, leaf in named_tensors(batch))

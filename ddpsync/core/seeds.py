@@ -1,4 +1,4 @@
-"""Keyed randomness. What a key gives is a stored format: see docs/formats.md."""
+"""Derived seeds and the shuffle. Both are stored formats: see docs/formats.md."""
 
 import hashlib
 from typing import Any
@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from ddpsync import _C
 
 
-def derive_key(*parts: int | str) -> int:
+def derive_seed(*parts: int | str) -> int:
     """Returns 64 bits that are unrelated for any two different sequences of parts."""
     text = "\0".join(map(str, parts)).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
 
-def permutation(count: int, key: int) -> NDArray[Any]:
+def permutation(count: int, seed: int) -> NDArray[Any]:
     values = np.empty(count, np.int32 if count < 2**31 else np.int64)
-    _C.fill_permutation(values, key)
+    _C.fill_permutation(values, seed)
     return values

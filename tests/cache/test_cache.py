@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpsync import Loader, SharedCache
-from ddpsync.data import job
-from ddpsync.data.keys import encode_key
+from ddpsync.cache import folders
+from ddpsync.cache.keys import encode_key
 from tests.helpers import (
     assert_same,
     everyone,
@@ -153,7 +153,7 @@ def test_processes_may_differ_in_max_bytes(cache):
 
 def test_hosts_and_containers_never_open_one_database(cache, monkeypatch):
     cache.get("key", lambda: "ours")
-    monkeypatch.setattr(job, "_machine", lambda: ("another boot", 1))
+    monkeypatch.setattr(folders, "_machine", lambda: ("another boot", 1))
     assert SharedCache(cache.name, cache.max_bytes).get("key", lambda: "theirs") == "theirs"
 
 

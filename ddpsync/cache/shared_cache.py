@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import lmdb
 import torch.distributed as dist
 
+from ddpsync.cache.folders import join_folder
+from ddpsync.cache.keys import encode_key
+from ddpsync.cache.store import CacheStats, Store
 from ddpsync.core.arguments import as_integer
-from ddpsync.data.cargo import UNPICKLABLE, assemble, take_apart
-from ddpsync.data.job import join_folder
-from ddpsync.data.keys import encode_key
-from ddpsync.data.store import CacheStats, Store
+from ddpsync.data.serialization import UNPICKLABLE, deserialize, serialize
 from ddpsync.errors import DdpsyncError
 
 T = TypeVar("T")
@@ -53,18 +53,18 @@ class SharedCache:
                 if not (found := store.get(encoded)):
                     store.count_miss()
         if found:
-            return assemble(*found)  # type: ignore[no-any-return]
+            return deserialize(*found)  # type: ignore[no-any-return]
         value = compute(key) if _needs_argument(compute) else compute()
         try:
-            cargo, skeleton = take_apart(value, is_read_once=False)
+            payload, skeleton = serialize(value, is_read_once=False)
         except UNPICKLABLE as error:
             raise DdpsyncError(
                 f"the value cannot be cached ({error}). Return one that can be pickled."
             ) from error
         with _lock:
-            self._store().put(encoded, cargo, skeleton, self.max_bytes)
+            self._store().put(encoded, payload, skeleton, self.max_bytes)
         # What compute() returns may be its own data, and a miss should look like a hit.
-        return assemble(skeleton, cargo.copy_pieces())  # type: ignore[no-any-return]
+        return deserialize(skeleton, payload.copy_pieces())  # type: ignore[no-any-return]
 
     def stats(self) -> CacheStats:
         with _lock:

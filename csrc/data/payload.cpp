@@ -1,10 +1,10 @@
-#include "data/cargo.h"
+#include "data/payload.h"
 
 #include <ATen/EmptyTensor.h>
 #include <pybind11/numpy.h>
+#include <torch/csrc/Exceptions.h>
 
 #include "core/cuts.h"
-#include "fast_call.h"
 
 namespace ddpsync {
 namespace {
@@ -23,11 +23,15 @@ std::optional<int> array_type(py::handle value) {
   return dtype.attr("isnative").cast<bool>() ? number : ~number;
 }
 
-py::object take_from(py::handle cargo, py::handle value) {
-  PyObject* object = value.ptr();
-  const bool is_common = PyLong_CheckExact(object) || PyFloat_CheckExact(object) ||
-                         PyUnicode_CheckExact(object);  // spares them the cast
-  return is_common ? py::none() : cargo.cast<Cargo&>().take(value);
+// A pickler's persistent_id is asked about every number and string, and pybind11's dispatch would
+// triple the time to pickle them. So this one is a plain builtin.
+PyObject* persistent_id(PyObject* payload, PyObject* value) {
+  if (PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyUnicode_CheckExact(value)) {
+    Py_RETURN_NONE;
+  }
+  HANDLE_TH_ERRORS
+  return py::handle(payload).cast<Payload&>().take(value).release().ptr();
+  END_HANDLE_TH_ERRORS
 }
 
 }  // namespace
@@ -70,7 +74,7 @@ bool is_plain_on_host(py::handle value) {
   return tensor.is_cpu() && is_plain(tensor);
 }
 
-std::optional<Cargo::Item> Cargo::item_for(py::handle value) {
+std::optional<Payload::Item> Payload::item_for(py::handle value) {
   Item item{{}, py::reinterpret_borrow<py::object>(value), {}, {}, nullptr};
   const Deferred* deferred = Deferred::from(value);
   if (deferred || (is_plain_on_host(value) && !value.is(left_on_host_))) {
@@ -102,7 +106,7 @@ std::optional<Cargo::Item> Cargo::item_for(py::handle value) {
   return item;
 }
 
-py::object Cargo::take(py::handle value) {
+py::object Payload::take(py::handle value) {
   if (const auto known = numbers_.find(value.ptr()); known != numbers_.end()) {
     return py::int_(known->second);
   }
@@ -120,7 +124,7 @@ py::object Cargo::take(py::handle value) {
   return py::int_(items_.size() - 1);
 }
 
-std::string Cargo::manifest() const {
+std::string Payload::manifest() const {
   std::vector<int64_t> words;
   for (const Item& item : items_) {
     const Piece& piece = item.piece;
@@ -150,18 +154,18 @@ Pieces read_manifest(std::string_view manifest) {
   return pieces;
 }
 
-void Cargo::Item::add_to(Copies& copies, std::byte* to) const {
+void Payload::Item::add_to(Copies& copies, std::byte* to) const {
   if (piece.kind == Piece::Kind::kTensor) return copies.add(source, piece.layout(), to);
   copies.add(plain_copy(static_cast<const std::byte*>(data), to, piece.bytes));
 }
 
-Copies Cargo::copies_to(std::byte* buffer) const {
+Copies Payload::copies_to(std::byte* buffer) const {
   Copies copies;
   for (const Item& item : items_) item.add_to(copies, buffer + item.piece.offset);
   return copies;
 }
 
-py::list Cargo::copy_pieces() const {
+py::list Payload::copy_pieces() const {
   py::list values;
   Copies copies;
   for (const Item& item : items_) {
@@ -173,13 +177,15 @@ py::list Cargo::copy_pieces() const {
   return values;
 }
 
-void bind_cargo(py::module_& module) {
-  py::class_<Cargo>(module, "Cargo")
+void bind_payload(py::module_& module) {
+  static PyMethodDef take{"take", persistent_id, METH_O, nullptr};
+  py::class_<Payload>(module, "Payload")
       .def(py::init())
-      .def("copy_pieces", &Cargo::copy_pieces)
-      .def_readonly("bytes", &Cargo::bytes)
-      .def_readonly("has_other_tensors", &Cargo::has_other_tensors);
-  def_fast<take_from>(module, "take");
+      .def_property_readonly(
+          "take", [](py::handle self) { return steal(PyCFunction_New(&take, self.ptr())); })
+      .def("copy_pieces", &Payload::copy_pieces)
+      .def_readonly("bytes", &Payload::bytes)
+      .def_readonly("has_other_tensors", &Payload::has_other_tensors);
 }
 
 }  // namespace ddpsync

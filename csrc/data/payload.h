@@ -1,4 +1,4 @@
-// Note [Cargo]
+// Note [Payload]
 // A value that leaves its process, for a slab or a record, is pickled without its bulk. Tensors,
 // numpy arrays and long byte strings become pieces of one buffer, which a manifest lists, and the
 // pickle that remains, its skeleton, names them by number.
@@ -35,7 +35,7 @@ Pieces read_manifest(std::string_view manifest);
 
 bool is_plain_on_host(py::handle value);
 
-class Cargo {
+class Payload {
  public:
   // A pickler's persistent_id: the piece's number, or None for an object that is to be pickled.
   py::object take(py::handle value);

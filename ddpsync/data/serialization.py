@@ -1,7 +1,6 @@
-"""Pickles a value without its bulk. See Note [Cargo] in csrc/data/cargo.h."""
+"""Pickles a value without its bulk. See Note [Payload] in csrc/data/payload.h."""
 
 import copyreg
-import functools
 import io
 import pickle
 from multiprocessing.reduction import ForkingPickler
@@ -16,8 +15,8 @@ UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError)
 class _Pickler(ForkingPickler):
     persistent_id: Any = None
 
-    def __init__(self, skeleton: io.BytesIO, cargo: _C.Cargo) -> None:
-        self.persistent_id = functools.partial(_C.take, cargo)
+    def __init__(self, skeleton: io.BytesIO, payload: _C.Payload) -> None:
+        self.persistent_id = payload.take
         super().__init__(skeleton, 4)  # under protocol 5, read-only arrays stay read-only
 
 
@@ -29,18 +28,18 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(skeleton))
 
 
-def take_apart(value: Any, *, is_read_once: bool) -> tuple[_C.Cargo, bytes]:
-    """Returns the cargo and the skeleton, which is empty if the value is a single piece."""
-    cargo, skeleton = _C.Cargo(), io.BytesIO()
-    if _C.take(cargo, value) is None:
-        pickler = _Pickler(skeleton, cargo)
+def serialize(value: Any, *, is_read_once: bool) -> tuple[_C.Payload, bytes]:
+    """Returns the payload and the skeleton, which is empty if the value is a single piece."""
+    payload, skeleton = _C.Payload(), io.BytesIO()
+    if payload.take(value) is None:
+        pickler = _Pickler(skeleton, payload)
         if not is_read_once:  # multiprocessing's reducers make handles that open only once
             pickler.dispatch_table = copyreg.dispatch_table
         pickler.dump(value)
-    return cargo, skeleton.getvalue()
+    return payload, skeleton.getvalue()
 
 
-def assemble(skeleton: bytes, pieces: list[Any]) -> Any:
+def deserialize(skeleton: bytes, pieces: list[Any]) -> Any:
     if not pieces:
         return pickle.loads(skeleton)
     return _Unpickler(skeleton, pieces).load() if skeleton else pieces[0]

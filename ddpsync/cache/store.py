@@ -55,11 +55,11 @@ class Store:
     def count_miss(self) -> None:
         _C.add_to_counter(self._counters, _MISSES, 1)
 
-    def put(self, key: bytes, cargo: _C.Cargo, skeleton: bytes, max_bytes: int) -> None:
-        room = max_bytes - cargo.bytes - len(skeleton)
+    def put(self, key: bytes, payload: _C.Payload, skeleton: bytes, max_bytes: int) -> None:
+        room = max_bytes - payload.bytes - len(skeleton)
         if _bytes_in(self.environment.stat()) > room:
             return  # a full cache never queues for the writer's lock
-        record = _C.write_record(cargo, skeleton)
+        record = _C.write_record(payload, skeleton)
         # A full disk or map only means that the value stays uncached.
         with contextlib.suppress(lmdb.Error):
             if self.environment.info()["map_size"] < _map_size(max_bytes):

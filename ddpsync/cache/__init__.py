@@ -1,0 +1,1 @@
+"""`SharedCache`: its keys, its store, and the folder that a job's processes share."""
