@@ -8,8 +8,7 @@ from torch.utils.data import DistributedSampler
 from benchmarks import workloads
 from benchmarks.tools import duration, race, table
 from ddpsync.core.seeds import permutation
-from ddpsync.data.plan import Batches, Deal, Plan
-from ddpsync.data.sampling import Recipe
+from ddpsync.data.plan import Layout, Recipe, Tail
 
 
 def peak_mebibytes(function):
@@ -23,8 +22,8 @@ def peak_mebibytes(function):
 
 def planning_row(samples, ranks):
     def ours():
-        plan = Plan.of(Recipe(samples, 1, 1, False).batches())
-        return plan.digest(), Deal(plan, ranks, 0).indices(0)
+        plan = Layout(ranks, 1, False, Tail.REPEAT).plan(Recipe(samples, 1).order())
+        return plan.digest(), plan.batch(0, 0)
 
     contenders = {
         "ddpsync": ours,
@@ -42,14 +41,13 @@ def balance_row(ranks):
     ratios = {"`cost=`": [], "random": [], "sorted in groups of 50": []}
     for seed in range(5):
         order = permutation(len(costs), seed)
-        balanced = Plan.of(Batches(order, 1)).balanced(costs[order], ranks, seed).order
+        plan = Layout(ranks, 1, False, Tail.REPEAT).plan(order)
+        balanced = plan.balanced(lambda batches: costs[batches.indices], seed).batches.indices
         # Hugging Face's length-grouped sampler does this when the batch size is 1.
         grouped = np.concatenate(
             [np.sort(costs[order[at : at + 50]])[::-1] for at in range(0, len(order), 50)]
         )
-        for name, dealt in zip(
-            ratios, (costs[order][balanced], costs[order], grouped), strict=True
-        ):
+        for name, dealt in zip(ratios, (costs[balanced], costs[order], grouped), strict=True):
             steps = dealt[: len(dealt) // ranks * ranks].reshape(-1, ranks)
             ratios[name].append(steps.max(axis=1).sum() / steps.mean(axis=1).sum())
     return {"ranks": ranks} | {name: f"{np.mean(values):.2f}" for name, values in ratios.items()}

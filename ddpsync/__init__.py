@@ -12,10 +12,11 @@ from ddpsync.data.loader import Loader
 from ddpsync.diagnosis.audit import AuditReport, Finding, audit
 from ddpsync.diagnosis.monitor import Monitor
 from ddpsync.diagnosis.report import StepReport
-from ddpsync.errors import BuildError, CommunicationError, DdpsyncError
+from ddpsync.errors import ArgumentError, BuildError, CommunicationError, DdpsyncError
 
 __version__ = "0.2.0"
 __all__ = [
+    "ArgumentError",
     "AuditReport",
     "Bernoulli",
     "Broadcast",

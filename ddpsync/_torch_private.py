@@ -12,10 +12,17 @@ from torch.utils.data._utils import pin_memory as _pin_memory
 collate = _collate.collate
 collate_functions = _collate.default_collate_fn_map
 pin_memory = _pin_memory.pin_memory
+ExceptionWrapper = torch._utils.ExceptionWrapper
 
 
 def has_cpu_backend(group: dist.ProcessGroup) -> bool:
     return any(device.type == "cpu" for device in group._device_types)
+
+
+def collectives_so_far() -> int:
+    """How many collectives this rank has started on the default group."""
+    group: Any = dist.group.WORLD
+    return int(group._get_sequence_number_for_group())
 
 
 def default_store() -> Any:

@@ -5,6 +5,10 @@ class DdpsyncError(RuntimeError):
     """Names the leaf or rank at fault, the values found, and the fix."""
 
 
+class ArgumentError(DdpsyncError, ValueError):
+    """An argument is out of range, or does not go with another."""
+
+
 class CommunicationError(DdpsyncError):
     """A collective failed or timed out. The process group cannot be used again."""
 

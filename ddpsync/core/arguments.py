@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ddpsync.errors import DdpsyncError
+from ddpsync.errors import ArgumentError
 
 Device = torch.device | str | int
 INT64_MAX = 2**63 - 1
@@ -21,10 +21,10 @@ def as_integer(name: str, value: Any, least: int = -INT64_MAX, most: int = INT64
     except TypeError:
         number = None
     if number is None or isinstance(value, bool) or getattr(value, "dtype", None) is torch.bool:
-        raise DdpsyncError(f"{name} must be an integer, not {value!r}.")
+        raise ArgumentError(f"{name} must be an integer, not {value!r}.")
     if not least <= number <= most:
         bound = f"at least {least}" if number < least else f"at most {most}"
-        raise DdpsyncError(f"{name} must be {bound}, not {number}.")
+        raise ArgumentError(f"{name} must be {bound}, not {number}.")
     return number
 
 
@@ -34,7 +34,7 @@ def as_seed(value: Any) -> int:
 
 def as_patterns(skip: Iterable[str] | str | None) -> tuple[str, ...]:
     if not isinstance(skip, Iterable | None):
-        raise DdpsyncError(f"expected a list of names, not {skip!r}.")
+        raise ArgumentError(f"expected a list of names, not {skip!r}.")
     return (skip,) if isinstance(skip, str) else tuple(skip or ())
 
 
@@ -43,12 +43,12 @@ def as_device(device: Device) -> torch.device:
     try:
         device = torch.device(device)
     except (RuntimeError, TypeError) as error:
-        raise DdpsyncError(f"device={device!r} is not a device: {error}") from None
+        raise ArgumentError(f"device={device!r} is not a device: {error}") from None
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda":
         return device
     if not torch.cuda.is_initialized() and not torch.cuda.is_available():
-        raise DdpsyncError(f"device='{device}', but torch finds no GPU. Pass device=None.")
+        raise ArgumentError(f"device='{device}', but torch finds no GPU. Pass device=None.")
     current = torch.cuda.current_device()  # this also starts CUDA, which the extension relies on
     return torch.device("cuda", current) if device.index is None else device

@@ -6,19 +6,32 @@ from typing import Any, NamedTuple
 from ddpsync.core.spec import Spec
 from ddpsync.errors import DdpsyncError
 
-
-class Loading(NamedTuple):
-    spec: Spec | None
-    step: int | None  # unknown in the workers of an IterableDataset
-    training: bool
-
-
-current: contextvars.ContextVar[Loading | None] = contextvars.ContextVar("loading", default=None)
-
 NO_STEP_IN_STREAM = (
     "a worker of an IterableDataset cannot know which step its batch will reach. Pass spec= to "
     "ddpsync.Loader, which then draws and trims in the main process."
 )
+
+
+class Loading(NamedTuple):
+    """It alone decides where a loader's spec is applied: while loading, afterwards or both."""
+
+    spec: Spec | None
+    step: int | None  # unknown in the workers of an IterableDataset
+    training: bool
+
+    @property
+    def trims_now(self) -> bool:
+        """Whether the count is known while the batch is being built."""
+        spec = self.spec
+        return bool(spec and self.step is not None and spec.recycles not in spec.broadcast_names)
+
+    @property
+    def syncs_later(self) -> bool:
+        """Whether the main process has to supply values, by the step or from the source rank."""
+        return bool(self.spec and (self.step is None or self.spec.broadcast_names))
+
+
+current: contextvars.ContextVar[Loading | None] = contextvars.ContextVar("loading", default=None)
 
 
 def current_properties() -> dict[str, Any]:

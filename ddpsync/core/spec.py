@@ -63,6 +63,7 @@ class Spec:
                 "that holds the count, or pass recycles=None to trim nothing."
             )
         self.recycles = recycles
+        self._count_name = f"the count {recycles!r}"
         self.cycles = None if cycles is None else as_integer("cycles", cycles, least=1)
         self.dim = as_integer("dim", dim)
         self.skip = as_patterns(skip)
@@ -102,7 +103,7 @@ class Spec:
         return comparable(repr(sorted(self.draw(step).items())))
 
     def as_count(self, value: Any) -> int:
-        return as_integer(f"the count {self.recycles!r}", value, least=0, most=INT64_MAX - 1)
+        return as_integer(self._count_name, value, 0, INT64_MAX - 1)
 
     def _expected_cycles(self, count: Distribution | Broadcast | None) -> tuple[int, ...]:
         sizes = {self.cycles} if self.cycles else set()

@@ -15,8 +15,9 @@ from ddpsync import _C
 from ddpsync.core import loading
 from ddpsync.core.arguments import Device, as_device
 from ddpsync.core.distributions import Broadcast, Uniform
+from ddpsync.core.launch import launched_world_size
 from ddpsync.core.ranks import Group, Ranks, describe
-from ddpsync.core.spec import COUNT, SKIP, Spec, comparable
+from ddpsync.core.spec import COUNT, SKIP, Spec
 from ddpsync.core.trimming import Batch, apply_properties, rebuild
 from ddpsync.errors import DdpsyncError
 
@@ -26,6 +27,8 @@ _SAME_DRAWS = "Pass every rank the same step, and functions that depend on (rng,
 _NO_SPEC = "no spec"
 _COUNT_IN_BATCH = Spec({COUNT: Broadcast()})
 _worker_calls: collections.Counter[tuple[int, str]] = collections.Counter()
+
+Values = dict[str, Any]
 
 
 def sync_and_trim(
@@ -41,29 +44,51 @@ def sync_and_trim(
 ) -> Batch:
     """Returns `batch` with this step's shared properties in it, trimmed to their count.
 
-    Without `step`, the source rank draws and broadcasts. With it, every rank computes the same
-    values. With no `spec`, `no_recycling_iters` is uniform over the cycles that the batch holds.
+    If the batch already has a count, it is kept. With both a spec and a step, the drawn count
+    replaces it.
+
+    Args:
+        batch: A tree of tensors. The drawn values are written into it if it is a mapping.
+        spec: The properties to draw. Without it, `no_recycling_iters` is uniform over the cycles in
+            the batch's last dimension.
+        step: With it, every rank computes the same values. Without it, the source rank draws them
+            and broadcasts. Inside a `Loader` it is the loader's step.
+        training: If false, each property takes its `evaluate=` value and nothing is sent.
+        device: Where to put the result.
+        pack: Whether to return cycle-major copies instead of views. A worker or a `Loader` always
+            does, since a view would carry every cycle to the main process.
+        group: The ranks that agree. The default is all of them.
+        src: The global rank whose values win. The default is the group's first.
 
     >>> batch = sync_and_trim({"aatype": torch.zeros(2, 256, 4)}, step=1)
     >>> batch["aatype"].shape[-1] == batch["no_recycling_iters"][0, 0] + 1
     tensor(True)
     """
-    if loading.current.get() is not None or get_worker_info() is not None:
-        return _sync_while_loading(batch, spec, step, training, device)
+    loader, in_worker = loading.current.get(), get_worker_info() is not None
+    if in_worker and device is not None and torch.device(device).type != "cpu":
+        raise DdpsyncError("a worker cannot move a batch to a GPU. Pass device= to ddpsync.Loader.")
+    if loader:
+        step, training = loader.step if step is None else step, training and loader.training
 
-    if not training:
+    if loader and loader.spec and spec in (None, loader.spec):
+        if not loader.trims_now:
+            return batch
+        spec, values = loader.spec, loader.spec.draw(step or 0, training)
+    elif not training:
         spec = _spec_for(batch, spec)
-        values = _local_values(batch, spec, 0, training)
-    elif step is None:
-        batch, spec, values = _take_from_source(batch, spec, None, Ranks.of(group), src)
+        values = own_values(batch, spec, 0, training)
+    elif loader or in_worker:
+        spec = _spec_for(batch, spec)
+        values = _values_while_loading(batch, spec, step, group)
+    elif step is not None and (known := _spec_without_broadcast(batch, spec, step, group)):
+        spec, values = known, known.draw(step)
     else:
-        checked = _checked_spec(batch, spec, step, Ranks.of(group, needs_others=False))
-        if checked is None or checked.broadcast_names:
-            batch, spec, values = _take_from_source(batch, spec, step, Ranks.of(group), src)
-        else:
-            spec, values = checked, checked.draw(step)
-    target = None if device is None else as_device(device)
-    return apply_properties(batch, spec, values, target, _C.PACK if pack else _C.VIEW)
+        batch, spec, values = take_from_source(batch, spec, step, Ranks.of(group), src)
+
+    mode = _C.PACK if pack or loader or in_worker else _C.VIEW
+    return apply_properties(
+        batch, spec, values, None if device is None else as_device(device), mode
+    )
 
 
 @functools.cache
@@ -81,46 +106,75 @@ def _spec_for(batch: Any, given: Spec | None) -> Spec:
             f"without a spec the batch must be a mapping, to hold {COUNT!r}, but it is a "
             f"{type(batch).__name__}. Pass a Spec, or put the batch in a dict."
         )
-    if COUNT in batch:
-        return _COUNT_IN_BATCH
-    return _uniform_spec(_C.count_cycles(batch, SKIP))
+    return _COUNT_IN_BATCH if COUNT in batch else _uniform_spec(_C.count_cycles(batch, SKIP))
 
 
-def _checked_spec(batch: Any, given: Spec | None, step: int, ranks: Ranks) -> Spec | None:
-    """Compares a spec with the other ranks' the first time that the group sees it.
+def _keeps_count(batch: Any, spec: Spec, has_step: bool) -> bool:
+    if spec.recycles in spec.broadcast_names:
+        return True
+    return bool(not has_step and spec.recycles and _holds(batch, spec.recycles))
 
-    None stands for a bad batch that has yet to take part in a broadcast.
-    """
+
+def own_values(batch: Any, spec: Spec, step: int, training: bool, has_step: bool = True) -> Values:
+    """The values as this rank finds them. Without a given step, the batch's count stays."""
+    values = spec.draw(step, training)
+    if spec.recycles and _keeps_count(batch, spec, has_step):
+        values[spec.recycles] = spec.as_count(_count_in(batch, spec.recycles))
+    return values
+
+
+def _values_while_loading(batch: Any, spec: Spec, step: int | None, group: Group) -> Values:
+    """Never communicates. A `DataLoader`'s workers take turns, so they can count its batches."""
+    has_step = step is not None
+    from_batch = spec.broadcast_names or (_keeps_count(batch, spec, has_step) and [spec.recycles])
+    if from_batch and max(Ranks.of(group, needs_others=False).size, launched_world_size()) > 1:
+        raise DdpsyncError(
+            f"{from_batch[0]!r} is in the batch, so it has to come from the source rank, and "
+            "collate_fn cannot communicate. Call sync_and_trim in the training step, pass spec= to "
+            "ddpsync.Loader, or leave it out of the samples to have it drawn."
+        )
+    for name in spec.broadcast_names:
+        _from_batch(batch, name)
+    if step is None:
+        worker = get_worker_info()
+        if worker is None or isinstance(worker.dataset, IterableDataset):
+            raise DdpsyncError(loading.NO_STEP_IN_STREAM)
+        caller = (os.getpid(), spec.description)
+        step = _worker_calls[caller] * worker.num_workers + worker.id
+        _worker_calls[caller] += 1
+    return own_values(batch, spec, step, True, has_step)
+
+
+def _spec_without_broadcast(batch: Any, given: Spec | None, step: int, group: Group) -> Spec | None:
+    """The spec, if every rank can draw all of it. The group compares each new spec once."""
+    ranks = Ranks.of(group, needs_others=False)
     try:
         spec = _spec_for(batch, given)
     except DdpsyncError:
+        # A rank with a bad batch first takes part in whatever the others are waiting in.
         if ranks.default_spec is _COUNT_IN_BATCH:
             return None
-        if ranks.default_spec is None:  # the others are waiting for this rank's spec
+        if ranks.default_spec is None:
             ranks.exchange(lambda: _spec_for(batch, given))
         raise
     if spec.description not in ranks.checked_specs or not (given or ranks.default_spec):
-        fix = _SAME_SPEC if given else _SAME_BATCHES
-        # Functions cannot be compared, but what they give can.
-        offers = ranks.exchange(lambda: (spec.description, _shown_draw(spec, step)))
-        ranks.require_equal("the specs", [offer[0] for offer in offers], fix)
-        ranks.require_equal("the draws", [offer[1] for offer in offers], _SAME_DRAWS)
+        offers = ranks.exchange(lambda: (spec.description, spec.shown_draw(step)))
+        specs, draws = zip(*offers, strict=True)
+        ranks.require_equal("the specs", specs, _SAME_SPEC if given else _SAME_BATCHES)
+        if not spec.broadcast_names:
+            ranks.require_equal("the draws", draws, _SAME_DRAWS)
         ranks.checked_specs.add(spec.description)
     if given is None:
         ranks.default_spec = spec
-    return spec
+    return None if spec.broadcast_names else spec
 
 
-def _shown_draw(spec: Spec, step: int) -> str:
-    return "" if spec.broadcast_names else comparable(repr(sorted(spec.draw(step).items())))
-
-
-def _take_from_source(
-    batch: Batch, given: Spec | None, step: int | None, ranks: Ranks, src: int | None
-) -> tuple[Batch, Spec, dict[str, Any]]:
-    root = ranks.root(src)
+def take_from_source(
+    batch: Batch, given: Spec | None, step: int | None, ranks: Ranks, src: int | None = None
+) -> tuple[Batch, Spec, Values]:
+    """One broadcast of the source's draws and of the `Broadcast()` values in its batch."""
+    root, has_step = ranks.root(src), step is not None
     description = given.description if isinstance(given, Spec) else _NO_SPEC
-    is_counted = step is None
     if step is None:
         step = ranks.calls[description] = ranks.calls.get(description, -1) + 1
     try:
@@ -128,17 +182,8 @@ def _take_from_source(
         held = {
             name: _from_batch(batch, name) for name in spec.broadcast_names if name != spec.recycles
         }
-        drawn = None
-        if ranks.rank == root:
-            values = _local_values(batch, spec, step, training=True)
-            if (
-                is_counted
-                and spec.recycles
-                and isinstance(batch, Mapping)
-                and spec.recycles in batch
-            ):
-                values[spec.recycles] = _count_in(batch, spec)
-            drawn = _pickled(values)
+        is_source = ranks.rank == root
+        drawn = _pickled(own_values(batch, spec, step, True, has_step)) if is_source else None
     except Exception as error:
         try:
             ranks.broadcast(None, root, problem=describe(error))
@@ -157,7 +202,7 @@ def _take_from_source(
     return batch, spec, pickle.loads(message["drawn"])
 
 
-def _pickled(values: dict[str, Any]) -> bytes:
+def _pickled(values: Values) -> bytes:
     """Drawn values travel as one leaf, since only the source knows their shapes."""
     try:
         return pickle.dumps(values)
@@ -165,15 +210,12 @@ def _pickled(values: dict[str, Any]) -> bytes:
         raise DdpsyncError(f"the drawn values {values} cannot be pickled. Pass step=.") from error
 
 
-def _local_values(batch: Any, spec: Spec, step: int, training: bool) -> dict[str, Any]:
-    values = spec.draw(step, training)
-    if spec.recycles and spec.recycles in spec.broadcast_names:
-        values[spec.recycles] = _count_in(batch, spec)
-    return values
+def _holds(batch: Any, name: str) -> bool:
+    return isinstance(batch, Mapping) and name in batch
 
 
 def _from_batch(batch: Any, name: str) -> Any:
-    if not isinstance(batch, Mapping) or name not in batch:
+    if not _holds(batch, name):
         raise DdpsyncError(
             f"property {name!r} is Broadcast(), so the batch must be a mapping that holds it on "
             "every rank. Add it; any value of the right shape will do beyond the source."
@@ -181,46 +223,13 @@ def _from_batch(batch: Any, name: str) -> Any:
     return batch[name]
 
 
-def _count_in(batch: Any, spec: Spec) -> int:
-    value = _from_batch(batch, spec.recycles or "")
-    if isinstance(value, torch.Tensor | np.ndarray):
-        counts = set(value.flatten().tolist())
-        if len(counts) != 1:
-            raise DdpsyncError(
-                f"the count {spec.recycles!r} holds {sorted(counts)[:8]}, but a batch has one "
-                "count. Give all its samples the same, or leave it out to have it drawn."
-            )
-        value = counts.pop()
-    return spec.as_count(value)
-
-
-def _sync_while_loading(
-    batch: Batch, spec: Spec | None, step: int | None, training: bool, device: Device | None
-) -> Batch:
-    """Never communicates, and always packs: a view would ship every cycle to the main process."""
-    worker = get_worker_info()
-    if worker is not None and device is not None and torch.device(device).type != "cpu":
-        raise DdpsyncError("a worker cannot move a batch to a GPU. Pass device= to ddpsync.Loader.")
-    if loader := loading.current.get():
-        step = loader.step if step is None else step
-        training = training and loader.training
-        if loader.spec and spec in (None, loader.spec):
-            spec = loader.spec
-            if step is None or spec.recycles in spec.broadcast_names:
-                return batch  # the loader does it all, in the main process
-    spec = _spec_for(batch, spec)
-    if training and spec.broadcast_names and not (loader and spec is loader.spec):
+def _count_in(batch: Any, name: str) -> Any:
+    value = _from_batch(batch, name)
+    if not isinstance(value, torch.Tensor | np.ndarray):
+        return value
+    if len(counts := set(value.flatten().tolist())) != 1:
         raise DdpsyncError(
-            f"{spec.broadcast_names[0]!r} has to come from the source rank, and collate_fn cannot "
-            "communicate. Call sync_and_trim in the training step, or pass spec= to ddpsync.Loader."
+            f"the count {name!r} holds {sorted(counts)[:8]}, but a batch has one count. Give all "
+            "its samples the same, or leave it out to have it drawn."
         )
-    if training and step is None:
-        if worker is None or isinstance(worker.dataset, IterableDataset):
-            raise DdpsyncError(loading.NO_STEP_IN_STREAM)
-        caller = (os.getpid(), spec.description)
-        step = _worker_calls[caller] * worker.num_workers + worker.id
-        _worker_calls[caller] += 1
-    target = None if device is None else as_device(device)
-    return apply_properties(
-        batch, spec, _local_values(batch, spec, step or 0, training), target, _C.PACK
-    )
+    return counts.pop()

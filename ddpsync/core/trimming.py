@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from ddpsync import _C
-from ddpsync.core.arguments import INT64_MAX, Device, as_device, as_integer, as_patterns
+from ddpsync.core.arguments import Device, as_device, as_integer, as_patterns
 from ddpsync.core.spec import SKIP, Spec
 
 Batch = TypeVar("Batch")
@@ -21,10 +21,17 @@ def trim(
     device: Device | None = None,
     pack: bool = False,
 ) -> Batch:
-    """Keeps the first `cycles` entries of `dim` in every tensor whose path is not in `skip`.
+    """Keeps the first `cycles` entries of `dim` in every tensor of a batch.
 
-    The results are views, or the tensors themselves if they lose nothing. `pack=True` and a move
-    to another `device` give cycle-major copies.
+    The results are views, or the tensors themselves if they lose nothing.
+
+    Args:
+        batch: A tree of mappings, lists, tuples and dataclasses. Other leaves pass through.
+        cycles: How many entries to keep.
+        dim: The dimension that holds the cycles.
+        skip: Paths such as `"a/0/b"`, or glob patterns, of the subtrees that have no cycles.
+        device: Where to put all tensors. Those that move become cycle-major copies.
+        pack: Whether to return cycle-major copies, in which each cycle is contiguous.
 
     >>> batch = {"msa": torch.zeros(2, 5, 4), "gt_features": {"xyz": torch.zeros(5, 3)}}
     >>> trimmed = trim(batch, 2, pack=True)
@@ -38,15 +45,16 @@ def trim(
 
 
 def apply_properties(
-    batch: Batch, spec: Spec, values: dict[str, Any], device: torch.device | None, mode: int
+    batch: Batch,
+    spec: Spec,
+    values: dict[str, Any],
+    device: torch.device | None,
+    mode: int,
+    batch_size: int = -1,
 ) -> Batch:
     """Trims to the count among `values`, and writes them all into a mapping batch."""
-    keep = 0
-    if spec.recycles is not None:
-        count = values[spec.recycles]
-        keep = 1 + (
-            count if type(count) is int and 0 <= count < INT64_MAX else spec.as_count(count)
-        )
+    keep = 0 if spec.recycles is None else spec.as_count(values[spec.recycles]) + 1
+    expected, checks = spec.expected_cycles, spec.checks_cycles
     return _C.trim(
         batch,
         keep,
@@ -55,9 +63,9 @@ def apply_properties(
         device,
         mode,
         spec.names,
-        spec.expected_cycles,
-        spec.checks_cycles,
-        -1,
+        expected,
+        checks,
+        batch_size,
         values,
     )
 

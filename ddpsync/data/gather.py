@@ -9,25 +9,28 @@ import torch
 from ddpsync import _C
 from ddpsync.core.ranks import Ranks
 from ddpsync.core.trimming import rebuild
-from ddpsync.data.plan import Array, Batches
+from ddpsync.data.batches import Array
 from ddpsync.data.serialization import UNPICKLABLE, deserialize, serialize
 from ddpsync.errors import DdpsyncError
 
 
-class Receipts:
-    """The place and size of each batch that this rank has received. Filler's place is negative."""
+class SampleOrder:
+    """Where each sample that this rank has received stands in the sampler's order."""
 
     def __init__(self) -> None:
-        self._places = array.array("q")
-        self._sizes = array.array("q")
+        self._places = array.array("q")  # of its batch; negative for filler
+        self._positions = array.array("q")  # within that batch
+        self._batches = 0
 
-    def add(self, place: int, size: int) -> None:
-        self._places.append(place)
-        self._sizes.append(size)
+    def add(self, place: int, size: int, real: int, rows: list[int] | None) -> None:
+        positions = rows or range(size)
+        self._places.extend(place if position < real else -1 for position in positions)
+        self._positions.extend(positions)
+        self._batches += 1
 
     def gather(self, values: Any, ranks: Ranks) -> Any:
         def record() -> bytes:
-            offer = self._places, self._sizes, self._checked(values, ranks)
+            offer = np.array(self._places), np.array(self._positions), self._checked(values, ranks)
             try:
                 return _C.write_record(*serialize(offer, is_read_once=False))
             except UNPICKLABLE as error:
@@ -36,9 +39,8 @@ class Receipts:
                 ) from error
 
         offers = [deserialize(*_C.read_record(each, False)) for each in ranks.exchange(record)]
-        places, sizes = (np.concatenate([offer[field] for offer in offers]) for field in (0, 1))
-        in_order = np.argsort(places, kind="stable")[(places < 0).sum() :]
-        rows = Batches(np.arange(sizes.sum()), None, np.cumsum(sizes)).select(in_order).indices
+        places, positions = (np.concatenate([offer[field] for offer in offers]) for field in (0, 1))
+        rows = np.lexsort((positions, places))[(places < 0).sum() :]
         parts = {
             rank: offer[2]
             for rank, offer in zip(ranks.members, offers, strict=True)
@@ -59,10 +61,10 @@ class Receipts:
             raise DdpsyncError(
                 f"gather() takes a tensor or a list with one entry for each sample, not {values!r}."
             )
-        if len(values) != sum(self._sizes):
+        if len(values) != len(self._places):
             raise DdpsyncError(
                 f"gather() got {len(values)} values on rank {ranks.global_rank}, which has "
-                f"received {sum(self._sizes)} samples in {len(self._sizes)} batches. Pass one for "
+                f"received {len(self._places)} samples in {self._batches} batches. Pass one for "
                 "each sample."
             )
         if isinstance(values, torch.Tensor):

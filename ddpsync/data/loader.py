@@ -2,39 +2,101 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils import data
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, graph_settings
+from typing_extensions import TypeVar
 
-from ddpsync import _lightning_private as lightning
-from ddpsync.core.arguments import Device, as_device, as_integer, as_seed
+from ddpsync.core.arguments import Device, as_integer, as_seed
 from ddpsync.core.launch import launched_world_size
-from ddpsync.core.ranks import ALONE, Group, Ranks
+from ddpsync.core.ranks import ALONE, Group
 from ddpsync.core.spec import Spec
-from ddpsync.core.sync import sync_and_trim
+from ddpsync.data import planner, state
+from ddpsync.data.context import BatchInfo, Context, History
+from ddpsync.data.costs import Cost
 from ddpsync.data.fetch import Fetcher
-from ddpsync.data.gather import Receipts
-from ddpsync.data.passes import Pass, PlannedPass, StreamPass, stream_length
-from ddpsync.data.planner import Planner, Settings
-from ddpsync.data.sampling import Cost, Sampling
-from ddpsync.data.schedule import Schedule
+from ddpsync.data.map_pass import MapPass
+from ddpsync.data.plan import Tail
+from ddpsync.data.position import Position
+from ddpsync.data.sampler_view import SamplerView, Share
+from ddpsync.data.sampling import Sampling
+from ddpsync.data.settings import Settings
+from ddpsync.data.stream_pass import StreamPass, stream_length
 from ddpsync.data.workers import Workers
-from ddpsync.errors import DdpsyncError
+from ddpsync.errors import ArgumentError, DdpsyncError
+
+Sample = TypeVar("Sample", covariant=True, default=Any)
+
+_FIXED = ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "persistent_workers")
+_WORKER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "pin_memory_device",
+    "timeout",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
 
 
-class Loader:
+class Inspection(NamedTuple):
+    """A loader as `audit` needs it."""
+
+    copy: "Loader"  # starts from the first epoch, and leaves the original as it is
+    samplers: list[Any]  # the user's own
+    covers_dataset: bool  # whether an epoch is meant to
+    shares_one_plan: bool
+    latest_indices: Callable[[], Iterator[list[Any]] | None]  # of the copy's latest epoch
+
+
+class Loader(Generic[Sample]):
     """Shards any sampler over the ranks, resumes exactly, and moves each batch in one pass.
 
-    It takes `DataLoader`'s arguments, and is deliberately not one, so that Lightning and Accelerate
-    leave it alone. docs/api.md describes the others.
+    It is deliberately not a `DataLoader`, so that frameworks do not shard it again.
+
+    Args:
+        dataset: A map-style dataset that is the same on all ranks, or an `IterableDataset` that
+            takes its own share.
+        batch_size: The samples in a batch of one rank. `None` delivers single samples.
+        shuffle: Whether each epoch has a new random order.
+        sampler: The order of all ranks together. It must not shard, unless `shard=False`.
+        batch_sampler: The same for whole batches of indices.
+        num_workers: The processes that load for this rank.
+        collate_fn: Makes a batch of a list of samples.
+        pin_memory: Whether to copy batches to pinned memory. `device=` makes that needless.
+        drop_last: Whether to drop a last step that is not full on all ranks.
+        timeout: The seconds to wait for a worker's batch, or 0 for no limit.
+        worker_init_fn: Called with its number in each worker.
+        multiprocessing_context: How workers are started.
+        generator: Where the seed is drawn, in place of torch's global generator.
+        prefetch_factor: The batches that each worker loads ahead.
+        persistent_workers: Whether workers last from one epoch to the next.
+        pin_memory_device: The device that `pin_memory` pins for.
+        in_order: Has no effect. Batches always arrive in order.
+        spec: Draws the shared properties of each step, and trims the batch to their count.
+        training: If false, no sample is repeated, `gather` works, and properties take their
+            `evaluate=` values.
+        seed: Seeds the shuffle and the random numbers that samples draw while they load. Without
+            it, the first rank draws one from torch's generator.
+        device: Where batches are delivered.
+        cost: One number for each sample, or a function of a batch's indices. Batches of like cost
+            then share a step.
+        accumulate: How many batches in a row share one draw of the spec.
+        steps_per_epoch: The batches of a rank in each epoch. In training, each epoch goes on where
+            the last one stopped.
+        pad: Whether evaluation gives all ranks the same number of steps, with filler if need be.
+        shard: If false, this rank gets all that its sampler yields.
+        from_rank_zero: Whether to use the first rank's order, for a sampler that has randomness of
+            its own.
+        check_data: Whether to make sure that sharding and resuming lose no data.
+        group: The data-parallel ranks. The default is all of them.
 
     >>> [batch.tolist() for batch in Loader(range(5), batch_size=2)]
     [[0, 1], [2, 3], [4]]
     """
-
-    batch_sampler = None  # Lightning expects one beside `sampler`, which here stands for both
 
     def __init__(
         self,
@@ -58,7 +120,7 @@ class Loader:
         in_order: bool = True,
         spec: Spec | None = None,
         training: bool = True,
-        seed: int = 0,
+        seed: int | None = None,
         device: Device | None = None,
         cost: Cost | None = None,
         accumulate: int = 1,
@@ -66,188 +128,258 @@ class Loader:
         pad: bool = False,
         shard: bool = True,
         from_rank_zero: bool = False,
+        check_data: bool = True,
         group: Group = None,
     ) -> None:
-        is_stream = isinstance(dataset, IterableDataset)
-        orders = [bool(shuffle), sampler is not None, batch_sampler is not None]
-        for is_wrong, problem in [
-            (
-                sum(orders) > 1,
-                "shuffle=, sampler= and batch_sampler= exclude each other. Pass one.",
-            ),
-            (
-                orders[2] and batch_size not in (1, None),
-                "batch_sampler= sizes the batches itself. Leave out batch_size=.",
-            ),
-            (
-                is_stream and any(orders),
-                "an IterableDataset orders itself. Leave out shuffle= and samplers.",
-            ),
-            (
-                cost is not None and (is_stream or not shard),
-                "cost= needs a map-style dataset and shard=True.",
-            ),
-            (not in_order, "in_order=False would give the ranks different steps. Leave it out."),
-            (not isinstance(spec, Spec | None), f"spec must be a ddpsync.Spec, not {spec!r}."),
-        ]:
-            if is_wrong:
-                raise DdpsyncError(problem)
-        self.dataset = dataset
-        self.batch_size = (
-            None
-            if orders[2] or batch_size is None
-            else as_integer("batch_size", batch_size, least=1)
-        )
+        if isinstance(dataset, IterDataPipe):
+            dataset, shuffle = graph_settings.apply_shuffle_settings(dataset, shuffle), None
+        _check_arguments(dataset, batch_size, shuffle, sampler, batch_sampler, cost, shard, spec)
+        self._is_batched = batch_sampler is not None or batch_size is not None
+        if batch_sampler is None and batch_size is not None:
+            batch_size = as_integer("batch_size", batch_size, least=1)
+        else:
+            batch_size = None
+        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
         self.num_workers = as_integer("num_workers", num_workers, least=0)
-        self.spec = spec
-        self.training = training
-        self._device = device
-        self._group = group
-        self._options: dict[str, Any] = {
-            "num_workers": self.num_workers,
-            "pin_memory": pin_memory and device is None,
-            "pin_memory_device": pin_memory_device,
-            "timeout": timeout,
-            "multiprocessing_context": multiprocessing_context,
-            "prefetch_factor": prefetch_factor,
-            "persistent_workers": persistent_workers,
-        }
-        try:
-            DataLoader([], **self._options)  # type: ignore[arg-type]
-        except (ValueError, TypeError) as error:
-            raise DdpsyncError(str(error)) from None
-
-        generator_seed = generator.initial_seed() if generator else 0
-        sampling = Sampling(
-            dataset,
-            self.batch_size,
-            orders[0],
-            sampler,
-            batch_sampler,
-            drop_last,
-            generator_seed,
-            cost,
+        self.collate_fn = collate_fn or (
+            data.default_collate if self._is_batched else data.default_convert
         )
+        self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
+        self.timeout, self.worker_init_fn = timeout, worker_init_fn
+        self.multiprocessing_context, self.generator = multiprocessing_context, generator
+        self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
+        self.in_order, self.device = in_order, device
+        options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
+        try:
+            checked: DataLoader[Any] = DataLoader(data.TensorDataset(torch.empty(0)), **options)
+        except (ValueError, TypeError) as error:
+            raise ArgumentError(str(error)) from None
+        self.prefetch_factor = checked.prefetch_factor
+
+        if training:
+            tail = Tail.DROP if drop_last else Tail.REPEAT
+        else:
+            tail = Tail.PAD if pad else Tail.LEAVE
         if steps_per_epoch is not None:
             steps_per_epoch = as_integer("steps_per_epoch", steps_per_epoch, least=1)
-        settings = Settings(
-            spec, bool(training), shard, pad and not training, from_rank_zero, steps_per_epoch
+        self.settings = Settings(
+            spec=spec,
+            training=bool(training),
+            seed=None if seed is None else as_seed(seed),
+            accumulate=as_integer("accumulate", accumulate, least=1),
+            steps_per_epoch=steps_per_epoch,
+            tail=tail,
+            shard=bool(shard),
+            from_rank_zero=bool(from_rank_zero),
+            check_data=bool(check_data),
         )
-        self.sampler = Schedule(as_seed(seed), as_integer("accumulate", accumulate, least=1))
-        self.planner = Planner(sampling, settings, self.sampler)
-        is_batched = orders[2] or batch_size is not None
-        self._fetcher = Fetcher(
-            dataset,
-            self.batch_size,
-            is_batched,
-            drop_last,
-            collate_fn,
-            worker_init_fn,
-            spec,
-            training,
-        )
-        # Workers cannot broadcast, and those of a stream do not know the step.
-        self._syncs_late = bool(spec and (spec.broadcast_names or (is_stream and self.num_workers)))
-        self._workers = Workers(self._options)
-        self._running: Pass | None = None
-        self._receipts = Receipts()
+        generator_seed = generator.initial_seed() if generator and seed is not None else 0
+        self._sampling = Sampling(dataset, bool(shuffle), sampler, batch_sampler, generator_seed)
+        self._cost, self._group = cost, group
+        self._workers: tuple[dict[str, Any], Workers] | None = None
+        self._history = History()
+        self.position = Position(self.settings.accumulate)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("spec", "training", *_FIXED) and "position" in vars(self):
+            raise ArgumentError(f"{name} cannot be set after the Loader is built. Build another.")
+        super().__setattr__(name, value)
+
+    @property
+    def spec(self) -> Spec | None:
+        return self.settings.spec
+
+    @property
+    def training(self) -> bool:
+        return self.settings.training
+
+    @property
+    def sampler(self) -> Any:
+        sampling = self._sampling
+        if sampling.sampler is not None and not sampling.yields_batches:
+            return self._view(sampling.sampler)
+        return self._view(data.SequentialSampler(self.dataset))
+
+    @property
+    def batch_sampler(self) -> Any:
+        if self._sampling.yields_batches:
+            return self._view(self._sampling.sampler)
+        return self.batch_size and data.BatchSampler(self.sampler, self.batch_size, self.drop_last)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the next pass's epoch. Without it, each pass is the epoch after the last."""
-        self.sampler.set_epoch(epoch)
+        """Chooses the next pass's epoch. Without it, each pass is the epoch after the last.
+
+        Args:
+            epoch: The dataset and the samplers receive it when that pass starts.
+        """
+        self.position.request(as_integer("epoch", epoch, least=0))
+        self._sampling.accept_changes(of_dataset=False)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received. It is the same on every rank."""
-        return self.sampler.state(self.planner.shared_length())
+        progress = self.position.to_save()._replace(dataset_length=self._context().shared_length())
+        own_states = progress.states_after or (self._sampling.own_states(),)
+        return state.encode(state.State(progress, self.position.seeds, own_states), self.drop_last)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Has the next pass finish the state's epoch, on any number of ranks."""
-        self.sampler.restore(state, self.planner.shared_length())
-        self._running = None
+    def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> None:
+        """Has the next pass finish the state's epoch, on any number of ranks.
+
+        Args:
+            state_dict: What `state_dict()` gave on any rank.
+            strict: If false, a state from between two epochs may be of another dataset.
+        """
+        context = self._context()
+        progress, seeds, own_states = state.decode(
+            state_dict, context.layout(1), self.settings.shard
+        )
+        # Such a dataset has its length only once it is in its epoch, and is checked then.
+        may_change = self._sampling.changes_by_epoch or any(
+            "dataset" in each for each in own_states
+        )
+        if strict and not may_change:
+            planner.require_same_dataset(progress, context.shared_length())
+        ranks = context.ranks(needs_others=False)
+        is_ours = len(own_states) in (1, ranks.size)
+        self._sampling.load_own_states(own_states[ranks.rank % len(own_states)] if is_ours else {})
+        self._history.stream = None
+        self.position.restore(progress, seeds)
 
     def gather(self, values: Any) -> Any:
-        """Takes a result for each sample of this rank's pass. Returns all, in sampler order."""
-        if self.training:
+        """Returns all ranks' results in the sampler's order, without filler. Every rank calls it.
+
+        Args:
+            values: A tensor, array or list with an entry for each sample that this rank has
+                received in its latest pass.
+        """
+        if self.settings.tail not in (Tail.PAD, Tail.LEAVE) and self.training:
             raise DdpsyncError("gather() is for evaluation. Build the Loader with training=False.")
-        if not self._communicates() and self.planner.sampling.sharded_sampler():
+        if not self.settings.communicates and self._sampling.sharded_sampler():
             raise DdpsyncError(
                 "with shard=False, gather() has only this rank's results. Remove the "
                 "DistributedSampler and let the Loader shard."
             )
-        return self._receipts.gather(values, self._ranks())
+        return self._history.sample_order.gather(values, self._context().ranks())
 
     def __len__(self) -> int:
         """This rank's number of batches in the epoch that is under way, or else in the next."""
-        running = self._running
-        if running and running.length and not self.sampler.is_leaving(running.progress):
-            return running.length
-        ranks = self._ranks(needs_others=False)
-        is_early = ranks is ALONE and self._communicates()  # the process group may come later
-        world_size = launched_world_size() if is_early else ranks.size
-        if self.planner.sampling.is_stream:
-            # Training ends with the shortest shard, which this rank cannot know.
-            is_known = self.planner.settings.steps_per_epoch or not self.training or world_size == 1
-            if not is_known or (length := stream_length(self.planner)) is None:
-                raise TypeError(
-                    "this IterableDataset's epoch has no known length; steps_per_epoch= gives it "
-                    "one"
-                )
-            return length
-        return self.planner.length(world_size, ranks.rank)
+        running = self.position.running()
+        if running is not None and running.length is not None:
+            return int(running.length)
+        context, (rank, world_size) = self._context(), self._place()
+        if self.is_stream:
+            return stream_length(context, world_size)
+        if (chosen := self._sampling.chosen_epoch()) is not None:
+            self.position.request(chosen)
+        return planner.length(context, self.position.upcoming(), world_size, rank)
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator does nothing before its first `next`, so an unused iterator changes nothing.
-        if (epoch := lightning.epoch_of_peek(self.sampler)) is not None:
-            twin = self.rehearsal(self.dataset)
-            twin._device = self._device
-            twin.set_epoch(epoch)
-            yield from twin
-            return
-        device = None if self._device is None else as_device(self._device)
-
-        def finish(batch: Any, step: int) -> Any:
-            if not self._syncs_late:
-                return batch
-            return sync_and_trim(
-                batch,
-                self.spec,
-                step=step,
-                training=self.training,
-                device=device,
-                group=self._group,
-            )
-
-        kind = StreamPass if self.planner.sampling.is_stream else PlannedPass
-        current = kind(self.planner, self._ranks(), self.num_workers, finish)
-        self._running, self._receipts = current, current.receipts
-        try:
-            self.sampler.reserve = lightning.begin_pass()
-            current.start(self._workers, self._fetcher, None if self._syncs_late else device)
-            yield from current
-            self.sampler.reserve = 0
-        finally:
-            current.close()
-            if self._running is current:
-                self._running = None
-
-    def rehearsal(self, dataset: Any) -> "Loader":
-        """A fresh copy that reads `dataset`. Running it leaves this one as it is."""
-        twin = copy.copy(self)
-        twin.sampler = Schedule(self.sampler.seed, self.sampler.accumulate)
-        twin.planner = Planner(
-            self.planner.sampling.detached(), self.planner.settings, twin.sampler
-        )
-        twin._fetcher = dataclasses.replace(self._fetcher, dataset=dataset)
-        twin._options = self._options | {"persistent_workers": False}
-        twin._workers = Workers(twin._options)
-        twin._device = twin._running = None
-        return twin
+        return (StreamPass if self._sampling.is_stream else MapPass)(self._context())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_running": None}
+        return vars(self) | {"_workers": None, "_history": History()}
 
-    def _communicates(self) -> bool:
-        return self.training or self.planner.settings.shard
+    # For the rest of ddpsync
 
-    def _ranks(self, needs_others: bool = True) -> Ranks:
-        return Ranks.of(self._group, needs_others=needs_others) if self._communicates() else ALONE
+    @property
+    def is_stream(self) -> bool:
+        return self._sampling.is_stream
+
+    @property
+    def latest_batches(self) -> Sequence[BatchInfo]:
+        return self._history.latest
+
+    def inspect(self, dataset: Any) -> Inspection:
+        """Its copy reads `dataset`, which stands in for this loader's."""
+        twin = copy.copy(self)
+        vars(twin).update(
+            dataset=dataset,
+            device=None,
+            persistent_workers=False,
+            settings=dataclasses.replace(self.settings, check_data=False),
+            position=Position(self.settings.accumulate),
+            _sampling=self._sampling.copy_for(dataset),
+        )
+
+        def latest_indices() -> Iterator[list[Any]] | None:
+            if not (progress := twin.position.progress) or not progress.plans:
+                return None
+            plan, rank = planner.share_of(progress.plans, twin._place()[0])
+            return (plan.batch(step, rank).indices for step in range(plan.steps_of(rank)))
+
+        return Inspection(
+            twin,
+            self._sampling.samplers(),
+            covers_dataset=self.settings.steps_per_epoch is None,
+            shares_one_plan=self._context().shared_length() is not None,
+            latest_indices=latest_indices,
+        )
+
+    def _view(self, sampler: Any) -> SamplerView:
+        return SamplerView(self, sampler, self._share)
+
+    def _share(self) -> Share:
+        rank, world_size = self._place() if self.settings.shard else (0, 1)
+        return Share(rank, world_size, self.settings.tail in (Tail.REPEAT, Tail.REPEAT_LAST))
+
+    def _place(self) -> tuple[int, int]:
+        ranks = self._context().ranks(needs_others=False)
+        is_early = ranks is ALONE and self.settings.communicates  # the group may come later
+        return ranks.rank, launched_world_size() if is_early else ranks.size
+
+    def _context(self) -> Context:
+        """Attributes may be assigned between passes, as on a `DataLoader`."""
+        options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
+        options["pin_memory"] = bool(self.pin_memory) and self.device is None
+        if not self.num_workers:
+            options |= {"prefetch_factor": None, "multiprocessing_context": None}
+        if self._workers is None or self._workers[0] != options:
+            self._workers = options, Workers(options)
+        settings = self.settings
+        fetcher = Fetcher(
+            self.dataset,
+            self.batch_size,
+            self._is_batched,
+            self.drop_last,
+            self.collate_fn,
+            self.worker_init_fn,
+            settings.spec,
+            settings.training,
+            tracks_rows=not settings.training or settings.tail in (Tail.PAD, Tail.LEAVE),
+        )
+        return Context(
+            settings=settings,
+            sampling=self._sampling,
+            position=self.position,
+            history=self._history,
+            fetcher=fetcher,
+            workers=self._workers[1],
+            worker_options=options,
+            cost=self._cost,
+            generator=self.generator,
+            device=self.device,
+            group=self._group,
+        )
+
+
+def _check_arguments(
+    dataset: Any,
+    batch_size: Any,
+    shuffle: Any,
+    sampler: Any,
+    batch_sampler: Any,
+    cost: Any,
+    shard: bool,
+    spec: Any,
+) -> None:
+    is_stream = isinstance(dataset, IterableDataset)
+    orders = bool(shuffle) + (sampler is not None) + (batch_sampler is not None)
+    if orders > 1:
+        raise ArgumentError("shuffle=, sampler= and batch_sampler= exclude each other. Pass one.")
+    if batch_sampler is not None and batch_size not in (1, None):
+        raise ArgumentError("batch_sampler= sizes the batches itself. Leave out batch_size=.")
+    if is_stream and orders:
+        raise ArgumentError("an IterableDataset orders itself. Leave out shuffle= and samplers.")
+    if cost is not None and (is_stream or not shard):
+        raise ArgumentError("cost= needs a map-style dataset and shard=True.")
+    if not isinstance(spec, Spec | None):
+        raise ArgumentError(f"spec must be a ddpsync.Spec, not {spec!r}.")

@@ -1,83 +1,90 @@
-"""An epoch's batches and how they are dealt to ranks. It needs no processes or samplers."""
+"""Which batch each rank gets in each step. A plan never changes, and needs no processes."""
 
-import array
 import dataclasses
+import enum
 import hashlib
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ddpsync import _C
 from ddpsync.core.seeds import permutation
+from ddpsync.data.batches import Array, Batches
 
-Array = NDArray[Any]
-
-# In a plan's order: a turn on which a rank that shards for itself has run out of batches.
-NO_BATCH = -1
 # Batches are matched by cost within about this many steps. More balances better and mixes worse.
 BALANCE_WINDOW = 128
 
 
-def as_indices(keys: Sequence[Any]) -> Array:
-    """A compact array of integers if the keys are integers, and an array of objects if not."""
-    try:
-        if len(keys) == 0 or getattr(keys[0], "ndim", 0) == 0:
-            indices = np.frombuffer(array.array("q", keys), np.int64)
-            return indices.astype(np.int32) if np.abs(indices).max(initial=0) < 2**31 else indices
-    except (TypeError, OverflowError):
-        pass
-    return np.fromiter(keys, object, len(keys))
+class Tail(enum.Enum):
+    """What becomes of a last step that has too little for all ranks. States store the values."""
+
+    DROP = "drop"
+    REPEAT = "repeat"  # equal batches, with at most one repeated sample a rank
+    REPEAT_LAST = "repeat last"  # equal batches, with all the repeats on the last ranks
+    PAD = "pad"  # smaller batches; a rank that still has none gets a batch of filler
+    LEAVE = "leave"  # smaller batches; a rank that still has none stops early
 
 
 @dataclasses.dataclass(frozen=True)
-class Batches:
-    """`indices` cut every `size` entries or, if `size` is None, at `ends`."""
+class Recipe:
+    """All that it takes to make the loader's own order again. States store its fields."""
 
-    indices: Array
-    size: int | None
-    ends: Array | None = None
+    samples: int
+    shuffle_key: int | None
+    skipped: int = 0
 
-    @staticmethod
-    def of(batches: Iterable[Iterable[Any]]) -> "Batches":
-        keys: list[Any] = []
-        ends = [0]
-        for batch in batches:
-            keys.extend(batch)
-            if len(keys) > ends[-1]:
-                ends.append(len(keys))
-        return Batches(as_indices(keys), None, np.array(ends[1:], np.int64))
+    def order(self) -> Array | range:
+        seed = self.shuffle_key
+        order = range(self.samples) if seed is None else permutation(self.samples, seed)
+        return order[self.skipped :]
 
-    @staticmethod
-    def joined(parts: Sequence["Batches"]) -> "Batches":
-        indices = np.concatenate([part.indices for part in parts])
-        return Batches(indices, None, np.cumsum(np.concatenate([part.sizes() for part in parts])))
 
-    def __len__(self) -> int:
-        return (
-            len(self.ends) if self.ends is not None else -(-len(self.indices) // (self.size or 1))
-        )
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How samples are spread over ranks."""
 
-    def __getitem__(self, number: int) -> list[Any]:
-        if self.ends is not None:
-            begin, end = self.ends[number - 1] if number else 0, self.ends[number]
+    world_size: int
+    batch_size: int | None  # None keeps the batches as they are
+    drop_last: bool
+    tail: Tail
+
+    def plan(self, order: Batches | Array | range, recipe: Recipe | None = None) -> "Plan":
+        if isinstance(order, Batches):
+            return self._of_whole_batches(order)
+        size = self.batch_size or 1
+        if self.drop_last:
+            plan = self._of_whole_batches(Batches.cut(order[: len(order) // size * size], size))
         else:
-            begin, end = number * (self.size or 1), (number + 1) * (self.size or 1)
-        return list(self.indices[begin:end].tolist())
+            plan = Plan(self._share_last_step(order, size), self.world_size, self.tail)
+        return dataclasses.replace(plan, recipe=recipe)
 
-    def sizes(self) -> Array:
-        ends = self.ends
-        if ends is None:
-            ends = np.minimum(np.arange(1, len(self) + 1) * (self.size or 1), len(self.indices))
-        return np.diff(ends, prepend=0)
+    def _of_whole_batches(self, batches: Batches) -> "Plan":
+        repeats = self.tail in (Tail.REPEAT, Tail.REPEAT_LAST)
+        return Plan(batches, self.world_size, Tail.PAD if repeats else self.tail)
 
-    def select(self, numbers: Array) -> "Batches":
-        sizes = self.sizes()
-        begins, chosen = (np.cumsum(sizes) - sizes)[numbers], sizes[numbers]
-        ends = np.cumsum(chosen)
-        positions = np.repeat(begins - (ends - chosen), chosen) + np.arange(chosen.sum())
-        return Batches(self.indices[positions], None, ends)
+    def _share_last_step(self, indices: Array | range, size: int) -> Batches:
+        ranks = self.world_size
+        steps, left = divmod(len(indices), ranks * size)
+        parts = ranks if left else 0
+        if self.tail in (Tail.PAD, Tail.LEAVE) and 0 < left < ranks:
+            # Without repeats, every rank gets a batch only if the step before gives up samples.
+            borrows = steps > 0 and size > 1
+            steps, left = steps - borrows, left + borrows * ranks * size
+            parts = 2 * ranks if borrows else left
+        numbers = np.arange(1, parts + 1)
+        least, extra = divmod(left, parts or 1)
+        if self.tail is Tail.REPEAT_LAST:
+            ends = np.minimum(numbers * (least + bool(extra)), left)
+        else:
+            ends = numbers * least + np.minimum(numbers, extra)
+        return Batches(indices, steps * ranks * size + ends, size, steps * ranks)
+
+
+class PlannedBatch(NamedTuple):
+    indices: list[Any]
+    real: int  # how many of them, from the first, are not filler
+    place: int  # negative if all of it is filler
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,130 +93,121 @@ class Plan:
 
     A batch's place is its number in the sampler's own order. It seeds the batch's randomness and
     sorts `gather`'s results, so it survives every rearrangement.
+
+    >>> plan = Layout(2, 2, False, Tail.REPEAT).plan(range(7))
+    >>> [[plan.batch(step, rank).indices for step in range(plan.steps)] for rank in range(2)]
+    [[[0, 1], [4, 5]], [[2, 3], [6, 0]]]
     """
 
     batches: Batches
-    order: range | Array
-    places: Array | None = None  # None if each batch's place is its number
-    start: int = 0  # the turns before this one are done, and serve only as filler
-
-    @staticmethod
-    def of(batches: Batches) -> "Plan":
-        return Plan(batches, range(len(batches)))
-
-    @staticmethod
-    def of_shards(shards: Sequence[Batches]) -> "Plan":
-        """The plan that gives each rank the batches that it chose for itself."""
-        order = np.full((max(map(len, shards)), len(shards)), NO_BATCH)
-        first = 0
-        for rank, shard in enumerate(shards):
-            order[: len(shard), rank] = np.arange(first, first + len(shard))
-            first += len(shard)
-        return Plan(Batches.joined(shards), order.ravel())
-
-    def turns(self) -> Array:
-        order = self.order
-        return np.arange(len(order)) if isinstance(order, range) else order.copy()
-
-    def place(self, number: int) -> int:
-        return number if self.places is None else int(self.places[number])
-
-    def digest(self) -> str:
-        digest = hashlib.sha256(repr((self.batches.size, self.start)).encode())
-        for part in (self.batches.indices, self.batches.ends, self.order):
-            if isinstance(part, np.ndarray):
-                digest.update(repr(part.tolist()).encode() if part.dtype == object else part.data)
-        return digest.hexdigest()[:12]
-
-    def rest(self, start: int, spares: int) -> "Plan":
-        """Forgets the turns before `start`, except the first `spares`, kept as filler."""
-        spares = min(spares, start)
-        order = np.delete(self.turns(), np.s_[spares:start])
-        is_real = order != NO_BATCH
-        numbers = order[is_real]
-        order[is_real] = np.arange(len(numbers))
-        places = numbers if self.places is None else self.places[numbers]
-        return Plan(self.batches.select(numbers), order, places, spares)
-
-    def without_gaps(self) -> "Plan":
-        if isinstance(self.order, range):
-            return self
-        is_real = self.order != NO_BATCH
-        return dataclasses.replace(
-            self, order=self.order[is_real], start=int(is_real[: self.start].sum())
-        )
-
-    def recut(self, size: int) -> "Plan":
-        """The samples that are left, in batches of another size and with places of their own."""
-        left = self.rest(self.start, spares=0)
-        batches = Batches(left.batches.indices, size)
-        first_place = len(self.batches) if self.places is None else int(self.places.max()) + 1
-        return Plan(batches, range(len(batches)), first_place + np.arange(len(batches)))
-
-    def balanced(self, costs: Array, world_size: int, key: int) -> "Plan":
-        """Puts batches of like cost in one step. The steps of a window come in random order."""
-        order = self.turns()
-        count = (len(order) - self.start) // world_size
-        steps = order[self.start : self.start + count * world_size].reshape(count, world_size)
-        for number, window in enumerate(np.array_split(steps, max(count // BALANCE_WINDOW, 1))):
-            ranked = window.ravel()[np.argsort(costs[window.ravel()], kind="stable")]
-            rows = permutation(len(window), _C.random_bits(key, number))[:, None]
-            # Rotating each step keeps any one rank from always getting the dearest batch.
-            window[:] = ranked[rows * world_size + (rows + np.arange(world_size)) % world_size]
-        return dataclasses.replace(self, order=order)
-
-
-# What happens when the last step has too few batches for all ranks.
-Tail = Literal["fill", "drop", "leave"]
-
-
-def count_steps(turns: int, world_size: int, tail: Tail) -> int:
-    return turns // world_size if tail == "drop" else -(-turns // world_size)
-
-
-def count_own_steps(turns: int, world_size: int, rank: int, tail: Tail) -> int:
-    if tail != "leave" or turns == 0:
-        return count_steps(turns, world_size, tail)
-    # A rank with no batch at all would miss DDP's first forward, which communicates: it gets
-    # filler.
-    return max(len(range(rank, turns, world_size)), 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Deal:
-    """One rank's share of a plan.
-
-    >>> plan = Plan.of(Batches(np.arange(5), size=1))
-    >>> deal = Deal(plan, world_size=2, rank=1)
-    >>> [(deal.place(step), deal.indices(step)) for step in range(len(deal))]
-    [(1, [1]), (3, [3]), (-1, [0])]
-    """
-
-    plan: Plan
     world_size: int
-    rank: int
-    tail: Tail = "fill"
+    tail: Tail
+    start: int = 0  # the turns before this one are done, and serve only as filler
+    first_place: int = 0
+    places: Array | None = None  # None if they count up from `first_place`
+    recipe: Recipe | None = None  # makes the indices again, if that can be done
 
     @property
     def steps(self) -> int:
         """The largest number of steps that any rank takes."""
-        return count_steps(len(self.plan.order) - self.plan.start, self.world_size, self.tail)
+        whole, left = divmod(max(len(self.batches) - self.start, 0), self.world_size)
+        return whole + (left > 0 and self.tail is not Tail.DROP)
 
-    def __len__(self) -> int:
-        order, start = self.plan.order, self.plan.start
-        steps = count_own_steps(len(order) - start, self.world_size, self.rank, self.tail)
-        if isinstance(order, range):
-            return steps
-        return steps - int((order[start + self.rank :: self.world_size] == NO_BATCH).sum())
+    def steps_of(self, rank: int) -> int:
+        if self.tail is not Tail.LEAVE or self.steps == 0:
+            return self.steps
+        # A rank with no batch would miss DDP's first forward, which communicates: it gets filler.
+        return max(len(range(self.start + rank, len(self.batches), self.world_size)), 1)
 
-    def indices(self, step: int) -> list[Any]:
-        order = self.plan.order
-        return self.plan.batches[int(order[self._turn(step) % len(order)])]
+    def batch(self, step: int, rank: int) -> PlannedBatch:
+        batches, turn = self.batches, self.start + step * self.world_size + rank
+        if turn >= len(batches):
+            return PlannedBatch(batches[turn % len(batches)], 0, len(batches) - 1 - turn)
+        indices = batches[turn]
+        real = len(indices)
+        if self.tail in (Tail.REPEAT, Tail.REPEAT_LAST) and step == self.steps - 1:
+            size = len(batches[turn - rank])
+            used = rank * size - (batches.begin(turn) - batches.begin(turn - rank))
+            for spare in range(used, used + size - real):
+                position = spare % len(batches.indices)
+                indices += batches.keys(position, position + 1)
+        place = self.first_place + turn if self.places is None else int(self.places[turn])
+        return PlannedBatch(indices, real, place)
 
-    def place(self, step: int) -> int:
-        """Negative for filler."""
-        order, turn = self.plan.order, self._turn(step)
-        return self.plan.place(int(order[turn])) if turn < len(order) else len(order) - 1 - turn
+    def real_in_last_step(self) -> int:
+        """The samples of all ranks that are not filler."""
+        first = self.start + (self.steps - 1) * self.world_size
+        end = min(first + self.world_size, len(self.batches))
+        return self.batches.begin(end) - self.batches.begin(first)
 
-    def _turn(self, step: int) -> int:
-        return self.plan.start + step * self.world_size + self.rank
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr((self.batches.size, len(self.batches), self.start)).encode())
+        for part in (self.batches.indices, self.batches.ends, self.places):
+            if isinstance(part, np.ndarray):
+                digest.update(repr(part.tolist()).encode() if part.dtype == object else part.data)
+        return digest.hexdigest()[:12]
+
+    def after(self, steps: int) -> "Plan":
+        start = min(self.start + steps * self.world_size, len(self.batches))
+        return dataclasses.replace(self, start=start)
+
+    def rest(self, keeps_filler: bool = True) -> "Plan":
+        """Forgets the turns that are done, except those that filler is taken from."""
+        spares = min(self.world_size - 1, self.start) if keeps_filler else 0
+        turns = np.r_[:spares, self.start : len(self.batches)]
+        return Plan(
+            self.batches.select(turns),
+            self.world_size,
+            self.tail,
+            spares,
+            self.first_place + self.start - spares,
+            None if self.places is None else self.places[turns],
+        )
+
+    def resized(self, layout: Layout, keeps_places: bool) -> "Plan":
+        """What is left, for another batch size or number of ranks."""
+        if layout.batch_size is None:
+            rest = self.rest(keeps_filler=False)
+            plan = layout.plan(rest.batches)
+            return dataclasses.replace(plan, first_place=rest.first_place, places=rest.places)
+        done, recipe = self.batches.begin(self.start), self.recipe
+        if recipe:
+            recipe = dataclasses.replace(recipe, skipped=recipe.skipped + done)
+        first_place = self.first_place + (self.start if keeps_places else len(self.batches))
+        if self.places is not None:
+            first_place = int(self.places.max(initial=0)) + 1
+        plan = layout.plan(self.batches.indices[done:], recipe)
+        return dataclasses.replace(plan, first_place=first_place)
+
+    def balanced(self, costs_of: Callable[[Batches], Array], seed: int) -> "Plan":
+        """Puts batches of like cost in one step. The steps of a window come in random order."""
+        ranks, steps = self.world_size, self._whole_steps()
+        costs = costs_of(self.batches.select(steps.ravel()))
+        for number, window in enumerate(
+            np.array_split(steps, max(len(steps) // BALANCE_WINDOW, 1))
+        ):
+            ranked = window.ravel()[np.argsort(costs[window.ravel() - self.start], kind="stable")]
+            rows = permutation(len(window), _C.random_bits(seed, number))[:, None]
+            # Rotating each step keeps any one rank from always getting the dearest batch.
+            window[:] = ranked[rows * ranks + (rows + np.arange(ranks)) % ranks]
+        return self._rearranged(steps) if ranks > 1 else self
+
+    def shuffled(self, seed: int) -> "Plan":
+        """The same steps in a random order."""
+        steps = self._whole_steps()
+        return self._rearranged(steps[permutation(len(steps), seed)])
+
+    def _whole_steps(self) -> Array:
+        """The turns, a row for each step, up to a last step that is shared out or incomplete."""
+        batches = self.batches
+        is_shared_out = batches.regular > 0 or self.tail in (Tail.REPEAT, Tail.REPEAT_LAST)
+        end = batches.regular if is_shared_out else len(batches)
+        count = max(end - self.start, 0) // self.world_size
+        return self.start + np.arange(count * self.world_size).reshape(count, self.world_size)
+
+    def _rearranged(self, steps: Array) -> "Plan":
+        turns = np.arange(len(self.batches))
+        turns[self.start : self.start + steps.size] = steps.ravel()
+        places = self.first_place + turns if self.places is None else self.places[turns]
+        batches = self.batches.select(turns)
+        return dataclasses.replace(self, batches=batches, places=places, recipe=None)

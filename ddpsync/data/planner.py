@@ -1,221 +1,225 @@
-"""Makes an epoch's plan, and has the ranks agree on it: one exchange an epoch."""
+"""Makes an epoch's plans. It takes a `Progress` and returns another, and moves no position."""
 
 import dataclasses
+import functools
 import warnings
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ddpsync.core.ranks import Ranks
 from ddpsync.core.seeds import derive_seed
-from ddpsync.core.spec import Spec
-from ddpsync.data.plan import Batches, Deal, Plan, Tail, count_own_steps
-from ddpsync.data.progress import Progress
-from ddpsync.data.sampling import Sampling
-from ddpsync.data.schedule import Schedule
+from ddpsync.data.agreement import draws_each_pass, draws_seed
+from ddpsync.data.batches import Batches
+from ddpsync.data.context import Context
+from ddpsync.data.costs import costs_of
+from ddpsync.data.plan import Plan
+from ddpsync.data.position import Progress, Seeds
+from ddpsync.data.sampling import Order, Request
 from ddpsync.errors import DdpsyncError
 
-T = TypeVar("T")
-
-_TERMS_DIFFER = "Give every rank's Loader the same dataset, arguments, state and number of passes."
+_LENGTHS_DIFFER = "If each rank holds its own part of the data, pass shard=False."
 _PLANS_DIFFER = (
     "Either the sampler shards itself (pass shard=False), or it has randomness of its own that "
-    "differs between ranks (pass from_rank_zero=True)."
+    "differs between ranks (pass from_rank_zero=True), or batch_size differs."
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The arguments of `Loader` that must be the same on every rank."""
-
-    spec: Spec | None
-    training: bool
-    shard: bool
-    pad: bool
-    from_rank_zero: bool
-    steps_per_epoch: int | None
+def share_of(plans: tuple[Plan, ...], rank: int) -> tuple[Plan, int]:
+    """This rank's plan, and its rank there."""
+    return (plans[0], rank % plans[0].world_size) if len(plans) == 1 else (plans[rank], 0)
 
 
-class Planner:
-    def __init__(self, sampling: Sampling, settings: Settings, schedule: Schedule) -> None:
-        self.sampling, self.settings, self.schedule = sampling, settings, schedule
-        self.latest_deal: Deal | None = None
-        self._sampled: tuple[Any, Batches] | None = None
-        self._latest_count = 0
-        self._declares_truly = False  # whether the sampler's own length proved right
+def request_for(context: Context, progress: Progress, world_size: int) -> Request:
+    settings, layout = context.settings, context.layout(world_size)
+    variation = 0 if draws_each_pass(context) else progress.epoch
+    request = Request(progress.epoch, progress.order_seed, variation)
+    if settings.steps_per_epoch is None:
+        return request
+    count = settings.steps_per_epoch * layout.world_size * (layout.batch_size or 1)
+    offset = progress.epoch * count if progress.offset is None else progress.offset
+    return request._replace(limit=count, offset=offset if settings.carries_on else None)
 
-    def shared_length(self) -> int | None:
-        """The dataset's length, if it has to be the same on all ranks."""
-        is_shared = self.settings.shard and not self.sampling.is_stream
-        return self.sampling.dataset_length() if is_shared else None
 
-    def length(self, world_size: int, rank: int) -> int:
-        """This rank's number of batches in the upcoming epoch, found without communicating."""
-        progress = self.schedule.upcoming()
-        if progress.is_finished:
-            return progress.done
-        if progress.plan is None:
-            return self._full_length(progress, world_size, rank)
-        deal = Deal(self._resumed(progress, world_size), world_size, rank, self._tail())
-        return progress.done + len(deal)
+def length(context: Context, progress: Progress, world_size: int, rank: int) -> int:
+    """This rank's number of batches in the epoch of `progress`, found without communicating."""
+    if progress.is_finished:
+        return progress.done
+    if progress.plans:
+        plan, rank = share_of(_resized(context, progress, world_size), rank)
+        return progress.done + plan.steps_of(rank)
+    sampling, seeds = context.sampling, context.position.seeds
+    seed = seeds.shared if seeds else context.settings.seed or 0
+    request = request_for(context, progress._replace(order_seed=seed), world_size)
+    count = sampling.declared_items() if request.offset is None else request.limit
+    if count is None:
+        items = sampling.order(request, keep=True).items
+    else:
+        items = range(min(count, request.limit or 2**62))
+        items = Batches.cut(items, 1) if sampling.yields_batches else items
+    plan, rank = share_of((context.layout(world_size).plan(items),), rank)
+    return plan.steps_of(rank)
 
-    def agree(self, progress: Progress, ranks: Ranks, propose: Callable[[], T]) -> list[T]:
-        """Returns every rank's proposal, once it is clear that they are at the same point."""
-        terms = {
-            "dataset lengths": self.shared_length(),
-            "positions": f"epoch {progress.epoch}, batch {progress.done}",
-            "seeds": self.schedule.seed,
-            "specs": repr(self.settings.spec),
-            "settings": f"{self.settings}, accumulate={self.schedule.accumulate}",
-        }
-        offers = ranks.exchange(lambda: (terms, propose()))
-        for name in terms:
-            ranks.require_equal(f"the {name}", [each[name] for each, _ in offers], _TERMS_DIFFER)
-        return [proposal for _, proposal in offers]
 
-    def deal(self, progress: Progress, ranks: Ranks) -> Deal | None:
-        """Plans what is left of the epoch, and notes it in `progress`. None if nothing is left."""
-        if progress.is_finished:
-            self.agree(progress, ranks, lambda: None)
-            return None
-        is_new, world_size = progress.plan is None, ranks.size if self.settings.shard else 1
-        if is_new and self.settings.steps_per_epoch:
-            progress.offset = self._offset(progress, world_size)
-            progress.end_offset = progress.offset + self._items_an_epoch(world_size)
-        plan = (
-            self._plan_of_shards(progress, ranks)
-            if is_new and not self.settings.shard
-            else self._one_plan(progress, ranks)
-        )
-        deal = Deal(plan, ranks.size, ranks.rank, self._tail())
-        progress.plan, progress.total = plan, progress.done + deal.steps
-        if progress.total == 0:
-            raise DdpsyncError(
-                f"epoch {progress.epoch} is empty: drop_last=True leaves none of its "
-                f"{len(plan.batches)} batches for {ranks.size} ranks. Pass drop_last=False."
-            )
-        self.latest_deal, self._sampled = deal, None
-        return deal
-
-    def _one_plan(self, progress: Progress, ranks: Ranks) -> Plan:
-        takes_first = progress.plan is None and self.settings.from_rank_zero
-        made: list[Plan] = []
-
-        def propose() -> str | None:
-            if ranks.rank == 0 or not takes_first:
-                made.append(
-                    (self._resumed if progress.plan else self._planned)(progress, ranks.size)
-                )
-            return None if takes_first or ranks.size == 1 else made[0].digest()
-
-        digests = self.agree(progress, ranks, propose)
-        ranks.require_equal(f"the plans for epoch {progress.epoch}", digests, _PLANS_DIFFER)
-        if takes_first:
-            made, progress.recipe = ranks.share((made, progress.recipe))
-            self._latest_count = len(made[0].batches)
-        return made[0]
-
-    def _plan_of_shards(self, progress: Progress, ranks: Ranks) -> Plan:
-        """Each rank learns all shards, so that any rank's state can resume them all."""
-        shards = self.agree(progress, ranks, lambda: self._nonempty_batches(progress, 1))
-        fewest, most = min(map(len, shards)), max(map(len, shards))
-        if fewest != most:
-            warnings.warn(
-                f"with shard=False the ranks get from {fewest} to {most} batches, and DDP hangs "
-                "when one stops early. Pass steps_per_epoch=, or let the Loader shard.",
-                stacklevel=2,
-            )
-        return Plan.of_shards(shards)
-
-    def _tail(self) -> Tail:
-        if self.settings.training:
-            return "drop" if self.sampling.drop_last else "fill"
-        return "fill" if self.settings.pad else "leave"
-
-    def _full_length(self, progress: Progress, world_size: int, rank: int) -> int:
-        if not self.settings.shard:
-            world_size, rank = 1, 0
-        if self.schedule.is_between_epochs and self._latest_count:
-            # Running the sampler now would miss what the user changes before the next epoch.
-            declared = self.sampling.declared_batches() if self._declares_truly else None
-            count = declared or self._latest_count
+def plan_epoch(
+    context: Context, progress: Progress, seeds: Seeds, ranks: Ranks, is_nested: bool
+) -> tuple[Progress, bool]:
+    """Plans what is left of the epoch. It also tells whether the seed decided the order."""
+    request = request_for(context, progress, ranks.size)
+    if is_nested:  # the pass around it still needs the dataset and the sampler in their epoch
+        request = request._replace(epoch=None)
+    if progress.plans:
+        planned, is_seeded = _resumed(context, progress, request, ranks), context.sampling.shuffle
+    else:
+        if request.offset is not None and request.limit:
+            end = request.offset + request.limit
+            progress = progress._replace(offset=request.offset, end_offset=end)
+        if context.settings.shard:
+            planned, is_seeded = _one_plan(context, progress, request, ranks)
         else:
-            count = len(self._batches(progress, world_size))
-        return count_own_steps(count, world_size, rank, self._tail())
+            planned, is_seeded = _plan_for_each(context, progress, request, seeds, ranks)
+    total = progress.done + max(plan.steps for plan in planned.plans)
+    if total == 0 and context.settings.training:
+        raise DdpsyncError(
+            f"epoch {progress.epoch} is empty: drop_last=True leaves none of its "
+            f"{len(planned.plans[0].batches)} batches for {ranks.size} ranks. Pass drop_last=False."
+        )
+    return planned._replace(total=total, planned_at=progress.done), is_seeded
 
-    def _items_an_epoch(self, world_size: int) -> int:
-        return (self.settings.steps_per_epoch or 0) * world_size * (self.sampling.batch_size or 1)
 
-    def _offset(self, progress: Progress, world_size: int) -> int:
-        return (
-            progress.epoch * self._items_an_epoch(world_size)
-            if progress.offset is None
-            else progress.offset
+def _one_plan(
+    context: Context, progress: Progress, request: Request, ranks: Ranks
+) -> tuple[Progress, bool]:
+    sampling, takes_first = context.sampling, context.settings.from_rank_zero
+    made: list[Any] = []
+
+    def propose() -> tuple[int | None, str | None]:
+        if ranks.size > 1 and (sharded := sampling.sharded_sampler()):
+            raise DdpsyncError(
+                f"{type(sharded[0]).__name__} shards itself over {sharded[1]} ranks, and sharding "
+                "it again would drop data. Remove it, or pass shard=False."
+            )
+        if takes_first and ranks.rank > 0:
+            sampling.start_epoch(request)
+        else:
+            order = sampling.order(request)
+            plan = _balanced(context, _plan_of(context, order, progress, ranks.size), progress)
+            made.extend([plan, order.states_before, order.is_seeded])
+        is_compared = ranks.size > 1 and not takes_first
+        return context.shared_length(), made[0].digest() if is_compared else None
+
+    lengths, digests = zip(*ranks.exchange(propose), strict=True)
+    ranks.require_equal("the dataset lengths", lengths, _LENGTHS_DIFFER)
+    ranks.require_equal(f"the plans for epoch {progress.epoch}", digests, _PLANS_DIFFER)
+    if takes_first:
+        made, states = ranks.share((made, sampling.sampler_states()) if made else ([], {}))
+        if ranks.rank > 0:  # so that every rank's state can resume the first rank's sampler
+            sampling.load_own_states(states)
+    plan, states_before, is_seeded = made
+    return progress._replace(plans=(plan,), states_before=(states_before,)), is_seeded
+
+
+def _plan_for_each(
+    context: Context, progress: Progress, request: Request, seeds: Seeds, ranks: Ranks
+) -> tuple[Progress, bool]:
+    """Each rank learns all plans, so that any rank's state can resume them all."""
+    sampling = context.sampling
+
+    def propose(request: Request) -> tuple[Plan, Any, bool, Any]:
+        order = sampling.order(request)
+        plan = _plan_of(context, order, progress, 1)
+        return plan, order.states_before, order.is_seeded, sampling.own_states()
+
+    offers = ranks.exchange(lambda: propose(request))
+    plans, before, are_seeded, after = zip(*offers, strict=True)
+    differ_in_seeds = len(set(seeds.by_rank)) > 1 and draws_seed(context) and any(are_seeded)
+    if differ_in_seeds and len({plan.digest() for plan in plans}) == 1:
+        # Nothing shards here: the program relies on each rank's own generators to differ.
+        own = derive_seed(request.seed, *seeds.by_rank[ranks.rank])
+        offers = ranks.exchange(lambda: propose(request._replace(epoch=None, seed=own)))
+        plans, _, _, after = zip(*offers, strict=True)
+    counts = [plan.steps for plan in plans]
+    if min(counts) != max(counts):
+        warnings.warn(
+            f"with shard=False the ranks get from {min(counts)} to {max(counts)} batches, and DDP "
+            "hangs when one stops early. Pass steps_per_epoch=, or let the Loader shard.",
+            stacklevel=2,
+        )
+    plans = tuple(
+        dataclasses.replace(plan, first_place=int(first))
+        for plan, first in zip(plans, np.cumsum([0, *counts]), strict=False)
+    )
+    after = after if ranks.size > 1 else ()
+    return progress._replace(plans=plans, states_before=before, states_after=after), any(are_seeded)
+
+
+def _plan_of(context: Context, order: Order, progress: Progress, world_size: int) -> Plan:
+    plan = context.layout(world_size).plan(order.items, order.recipe)
+    if len(plan.batches) == 0 and context.settings.training:
+        raise DdpsyncError(
+            f"epoch {progress.epoch} is empty: the dataset has {context.sampling.dataset_length()} "
+            "samples and they form no batch. Check the sampler (a generator runs only once) and "
+            "drop_last=."
+        )
+    return plan
+
+
+def _balanced(context: Context, plan: Plan, progress: Progress) -> Plan:
+    if context.cost is None:
+        return plan
+    costs = functools.partial(costs_of, context.cost, context.sampling.dataset_length())
+    return plan.balanced(costs, derive_seed(progress.order_seed, "balance", progress.epoch))
+
+
+def _resumed(context: Context, progress: Progress, request: Request, ranks: Ranks) -> Progress:
+    made: list[tuple[Plan, ...]] = []
+
+    def propose() -> list[str]:
+        before = progress.states_before
+        context.sampling.replay(request, before[ranks.rank % len(before)] if before else None)
+        require_same_dataset(progress, context.shared_length())
+        made.append(_resized(context, progress, ranks.size))
+        return [plan.digest() for plan in made[0]] if ranks.size > 1 else []
+
+    ranks.require_equal(
+        "the restored plans", ranks.exchange(propose), "Load one state on all ranks."
+    )
+    return progress._replace(plans=made[0])
+
+
+def require_same_dataset(progress: Progress, length: int | None) -> None:
+    if progress.dataset_length != length:
+        raise DdpsyncError(
+            f"the state is from another dataset: its length was {progress.dataset_length} and is "
+            f"now {length}. To train on new data, call set_epoch() instead."
         )
 
-    def _batches(self, progress: Progress, world_size: int) -> Batches:
-        """Runs the sampler once an epoch however often it is asked, as samplers have state."""
-        steps, training = self.settings.steps_per_epoch, self.settings.training
-        offset = self._offset(progress, world_size) if steps and training else None
-        request = (self.schedule.seed, progress.epoch, steps and steps * world_size, offset)
-        key = (request, self.sampling.dataset_length())
-        if self._sampled is None or self._sampled[0] != key:
-            self._sampled = key, self.sampling.batches(*request)
-        batches = self._sampled[1]
-        self._latest_count = len(batches)
-        self._declares_truly = not steps and self.sampling.declared_batches() == len(batches)
-        if not training and batches.size and 0 < len(batches) < world_size:
-            # Smaller batches for all ranks are better than filler for some.
-            parts = min(world_size, len(batches.indices))
-            return Batches(
-                batches.indices, None, np.arange(1, parts + 1) * len(batches.indices) // parts
-            )
-        return batches
 
-    def _nonempty_batches(self, progress: Progress, world_size: int) -> Batches:
-        batches = self._batches(progress, world_size)
-        if len(batches) == 0:
-            raise DdpsyncError(
-                f"epoch {progress.epoch} is empty: the dataset has "
-                f"{self.sampling.dataset_length()} samples and they form no batch. Check the "
-                "sampler (a generator runs only once) and drop_last=."
-            )
-        return batches
-
-    def _planned(self, progress: Progress, world_size: int) -> Plan:
-        sampling, settings = self.sampling, self.settings
-        if world_size > 1 and (sharded := sampling.sharded_sampler()):
-            raise DdpsyncError(
-                f"{type(sharded).__name__} shards itself over {sharded.num_replicas} ranks, and "
-                "sharding it again would drop data. Remove it, or pass shard=False."
-            )
-        plan = Plan.of(self._nonempty_batches(progress, world_size))
-        if (
-            settings.training
-            and not (sampling.is_custom or settings.steps_per_epoch)
-            and sampling.cost is None
-        ):
-            progress.recipe = sampling.recipe(self.schedule.seed, progress.epoch)
-        return self._balanced(plan, progress.epoch, world_size)
-
-    def _resumed(self, progress: Progress, world_size: int) -> Plan:
-        """Fits the rest of a restored plan to today's batch size and number of ranks."""
-        plan, size = progress.plan, self.sampling.batch_size
-        assert plan is not None
-        if size and progress.batch_size and size != progress.batch_size:
-            plan, progress.recipe = plan.recut(size), None
-        elif world_size == progress.world_size:
-            return plan
-        if self.sampling.cost is not None:
-            progress.recipe = None
-        return self._balanced(plan.without_gaps(), progress.epoch, world_size)
-
-    def _balanced(self, plan: Plan, epoch: int, world_size: int) -> Plan:
-        if self.sampling.cost is None:
-            return plan
-        costs, key = (
-            self.sampling.costs(plan.batches),
-            derive_seed(self.schedule.seed, "balance", epoch),
+def _resized(context: Context, progress: Progress, world_size: int) -> tuple[Plan, ...]:
+    """Fits the rest of a restored epoch to today's batch size and number of ranks."""
+    plans, layout = progress.plans_left(), context.layout(world_size)
+    size = context.fetcher.batch_size
+    keeps_size = not (size and progress.batch_size and size != progress.batch_size)
+    if keeps_size and world_size == progress.world_size:
+        return plans
+    if keeps_size and progress.is_format_1:
+        layout = dataclasses.replace(layout, batch_size=None)
+    if context.settings.shard:
+        return (_balanced(context, plans[0].resized(layout, keeps_size), progress),)
+    if world_size == progress.world_size and len(plans) == world_size:
+        last_place = sum(plan.first_place + len(plan.batches) for plan in plans)
+        resized = [plan.resized(layout, keeps_places=False) for plan in plans]
+        firsts = np.cumsum([last_place, *(len(plan.batches) for plan in resized)]).tolist()
+        return tuple(
+            dataclasses.replace(plan, first_place=first, places=None)
+            for plan, first in zip(resized, firsts, strict=False)
         )
-        return plan.balanced(costs, world_size, key) if world_size > 1 else plan
+    if not context.sampling.sharded_sampler() and len(plans) > 1 and not progress.is_format_1:
+        raise DdpsyncError(
+            f"with shard=False, an index may mean another sample on each rank, so an epoch of "
+            f"{progress.world_size} ranks cannot be finished on {world_size}. Use "
+            f"{progress.world_size}, or start the next epoch with set_epoch({progress.epoch + 1})."
+        )
+    rests = [plan.rest(keeps_filler=False).batches for plan in plans]
+    joined = Plan(Batches.joined(rests), 1, layout.tail)
+    return (joined.resized(dataclasses.replace(layout, world_size=world_size), False),)

@@ -1,145 +1,322 @@
-"""Turns a loader's sampler, or its own shuffle, into the batches of an epoch."""
+"""Runs the user's sampler, or the loader's own shuffle, and so gets an epoch's order."""
 
+import collections
 import copy
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import IterableDataset
 
-from ddpsync.core.seeds import derive_seed, permutation
-from ddpsync.data.plan import Array, Batches, as_indices
-from ddpsync.data.seeding import globals_restored, seed_globals
+from ddpsync.core.seeds import derive_seed
+from ddpsync.data.batches import Array, Batches, read_indices
+from ddpsync.data.epochs import EpochReceiver
+from ddpsync.data.plan import Recipe
+from ddpsync.data.position import OwnStates
+from ddpsync.data.seeding import PrivateGlobals, globals_restored, seed_globals, state_digests
 from ddpsync.errors import DdpsyncError
 
-Cost = Sequence[float] | Array | torch.Tensor | Callable[[list[Any]], float]
-
-# Endless samplers often claim a huge length. There is no need to carry on where those stopped.
-_ENDLESS = 2**31 - 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """All that it takes to make the loader's own order again. Part of the stored state."""
-
-    samples: int
-    shuffle_key: int | None
-    batch_size: int
-    drop_last: bool
-
-    def order(self) -> Array:
-        if self.shuffle_key is None:
-            return np.arange(self.samples, dtype=np.int32 if self.samples < 2**31 else np.int64)
-        return permutation(self.samples, self.shuffle_key)
-
-    def batches(self) -> Batches:
-        return _cut(self.order(), self.batch_size, self.drop_last)
+MOST_ITEMS = 2**28  # that a sampler may yield in an epoch
+# A sampler counts as endless once it has yielded this much more than twice what was expected.
+ENDLESS_BEYOND = 2**21
 
 
-@dataclasses.dataclass
+class Request(NamedTuple):
+    """Which order is wanted. Items are indices, or the batches of a batch sampler."""
+
+    epoch: int | None  # for `set_epoch`; None leaves the dataset and samplers in theirs
+    seed: int
+    variation: int  # the epoch, unless the seed is new for each pass
+    limit: int | None = None  # the most items to take
+    offset: int | None = None  # if given, `limit` items from there on, round and round
+
+
+class Order(NamedTuple):
+    items: Batches | Array | range
+    recipe: Recipe | None = None
+    is_seeded: bool = False  # whether another seed would give another order
+    states_before: OwnStates | None = None
+
+
 class Sampling:
-    """The arguments of `Loader` that decide which samples form which batches."""
+    """Owns the dataset and the samplers, as far as the main process deals with them."""
 
-    dataset: Any
-    batch_size: int | None
-    shuffle: bool
-    sampler: Iterable[Any] | None
-    batch_sampler: Iterable[Iterable[Any]] | None
-    drop_last: bool
-    generator_seed: int
-    cost: Cost | None
+    def __init__(
+        self,
+        dataset: Any,
+        shuffle: bool,
+        sampler: Iterable[Any] | None,
+        batch_sampler: Iterable[Iterable[Any]] | None,
+        generator_seed: int,
+    ) -> None:
+        self.dataset, self.shuffle, self._generator_seed = dataset, shuffle, generator_seed
+        self.is_stream = isinstance(dataset, IterableDataset)
+        self.yields_batches = batch_sampler is not None
+        self.sampler: Any = batch_sampler if self.yields_batches else sampler
+        # The epoch that the dataset is in, and the seed under which workers are to follow it there.
+        self.dataset_epoch: tuple[int, int] | None = None
+        self._dataset_receivers = _receivers([dataset])
+        self._sampler_receivers = _receivers(self.samplers())
+        self._kept: tuple[Request, Order] | None = None
+        self._cursor: _Cursor | None = None
 
-    @property
-    def is_stream(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cursor": None}
 
-    @property
-    def is_custom(self) -> bool:
-        return self.sampler is not None or self.batch_sampler is not None
+    def copy_for(self, dataset: Any) -> "Sampling":
+        """A copy with samplers of its own, as far as they can be copied: they may have state."""
+        try:
+            sampler = copy.deepcopy(self.sampler, {id(self.dataset): self.dataset})
+        except TypeError:
+            sampler = self.sampler
+        of_samples, of_batches = (None, sampler) if self.yields_batches else (sampler, None)
+        other = Sampling(dataset, self.shuffle, of_samples, of_batches, self._generator_seed)
+        other.accept_changes()
+        return other
+
+    def samplers(self) -> list[Any]:
+        return [each for each in nested_samplers(self.sampler) if each is not self.dataset]
+
+    def sharded_sampler(self) -> tuple[Any, int] | None:
+        """A sampler that takes one rank's share, and its number of ranks."""
+        for sampler in self.samplers():
+            ranks = getattr(sampler, "num_replicas", None) or getattr(sampler, "world_size", None)
+            if isinstance(ranks, int) and ranks > 1 and hasattr(sampler, "rank"):
+                return sampler, ranks
+        return None
 
     def dataset_length(self) -> int | None:
         return known_length(self.dataset)
 
-    def recipe(self, seed: int, epoch: int) -> Recipe:
+    def declared_items(self) -> int | None:
+        return known_length(self.dataset if self.sampler is None else self.sampler)
+
+    # Epochs
+
+    @property
+    def dataset_takes_epochs(self) -> bool:
+        return bool(self._dataset_receivers)
+
+    @property
+    def changes_by_epoch(self) -> bool:
+        return bool(self._dataset_receivers or self._sampler_receivers)
+
+    def chosen_epoch(self) -> int | None:
+        """The epoch that the user has given to a sampler or the dataset directly."""
+        epochs = (each.chosen_epoch() for each in self._sampler_receivers + self._dataset_receivers)
+        return next((epoch for epoch in epochs if epoch is not None), None)
+
+    def accept_changes(self, of_dataset: bool = True) -> None:
+        """Forgets that the user has chosen an epoch."""
+        for receiver in self._sampler_receivers + (self._dataset_receivers if of_dataset else []):
+            receiver.accept_changes()
+
+    def start_epoch(self, request: Request) -> None:
+        with globals_restored():
+            self._send_epoch(request)
+        self.accept_changes()
+
+    def _send_epoch(self, request: Request) -> None:
+        """It leaves the global generators as the sampler is to find them."""
+        for receiver in self._dataset_receivers if request.epoch is not None else ():
+            seed_globals(seed := derive_seed(request.seed, "dataset", request.variation))
+            epoch = receiver.send(request.epoch or 0)
+            self.dataset_epoch = None if epoch is None else (epoch, seed)
+        seed_globals(derive_seed(request.seed, "sampler", request.variation))
+        for receiver in self._sampler_receivers if request.epoch is not None else ():
+            receiver.send(request.epoch or 0)
+
+    # Their own states
+
+    def own_states(self) -> OwnStates:
+        """Those of the samplers are from before an order that has not been used yet."""
+        kept = self._kept and self._kept[1].states_before
+        states = dict(kept or self.sampler_states())
+        if not self.is_stream and _is_stateful(self.dataset):
+            states["dataset"] = copy.deepcopy(self.dataset.state_dict())
+        return states
+
+    def load_own_states(self, states: OwnStates) -> None:
+        if "dataset" in states and _is_stateful(self.dataset):
+            self.dataset.load_state_dict(copy.deepcopy(states["dataset"]))
+        for number, sampler in enumerate(self.samplers()):
+            if f"sampler {number}" in states and _is_stateful(sampler):
+                sampler.load_state_dict(copy.deepcopy(states[f"sampler {number}"]))
+            elif f"generator {number}" in states and (generator := _generator_of(sampler)):
+                generator.set_state(states[f"generator {number}"].cpu())
+        self._kept = self._cursor = None
+        self.accept_changes()
+
+    def sampler_states(self) -> OwnStates:
+        states = {}
+        for number, sampler in enumerate(self.samplers()):
+            if _is_stateful(sampler):
+                states[f"sampler {number}"] = copy.deepcopy(sampler.state_dict())
+            elif generator := _generator_of(sampler):
+                # A cursor is rebuilt by running the sampler again from where it began.
+                began = self._cursor and self._cursor.generator_states[number]
+                states[f"generator {number}"] = generator.get_state() if began is None else began
+        return states
+
+    # Orders
+
+    def kept_seed(self, epoch: int) -> int | None:
+        """The seed of the order that `len` has made for this epoch, if it has."""
+        return self._kept[0].seed if self._kept and self._kept[0].epoch == epoch else None
+
+    def order(self, request: Request, keep: bool = False) -> Order:
+        """Sends `set_epoch` and runs the sampler. With `keep`, the next such request is free."""
+        if self._kept and self._kept[0] == request:
+            order = self._kept[1]
+        else:
+            before = self.sampler_states()
+            with globals_restored():
+                order = self._make_order(request)._replace(states_before=before)
+            self.accept_changes()
+        runs_once = isinstance(self.sampler, Iterator) and not _is_stateful(self.sampler)
+        self._kept = (request, order) if keep or (runs_once and request.offset is None) else None
+        return order
+
+    def replay(self, request: Request, states_before: OwnStates | None) -> None:
+        """Brings about what starting an epoch did to the dataset and samplers, for a resume."""
+        now = self.own_states()
+        if self.sampler is None or request.offset is not None or states_before is None:
+            self.start_epoch(request)
+        else:
+            self.load_own_states(states_before)
+            self.order(request)
+        self.load_own_states(now)
+
+    def _make_order(self, request: Request) -> Order:
+        if self.sampler is not None and request.limit and request.offset is not None:
+            return Order(self._carry_on(request, request.offset, request.limit))
+        self._send_epoch(request)
+        if self.sampler is None:
+            return self._own_order(request)
+        digests = state_digests()
+        # A sampler that was restored at its end first reports that, and then starts afresh.
+        items = self._read_epoch(request.limit)
+        items = items if len(items) else self._read_epoch(request.limit)
+        return Order(items, is_seeded=state_digests() != digests)
+
+    def _own_order(self, request: Request) -> Order:
         samples = self.dataset_length()
         if samples is None:
             raise DdpsyncError("the dataset has no __len__. Add one, or pass a sampler.")
-        key = derive_seed(seed, "order", epoch, self.generator_seed) if self.shuffle else None
-        return Recipe(samples, key, self.batch_size or 1, self.drop_last)
 
-    def declared_batches(self) -> int | None:
-        """How many batches there are by the sampler's or dataset's own account."""
-        source = next(
-            each for each in (self.batch_sampler, self.sampler, self.dataset) if each is not None
+        def recipe(number: int) -> Recipe:
+            seed = derive_seed(request.seed, "order", number, self._generator_seed)
+            return Recipe(samples, seed if self.shuffle else None)
+
+        if request.limit is None or samples == 0:
+            whole = recipe(request.variation)
+            return Order(whole.order(), whole, self.shuffle)
+        if request.offset is None:
+            return Order(np.array(recipe(request.variation).order()[: request.limit]))
+        # A stretch of one round after another, so that short epochs leave no sample out.
+        begin, end = request.offset, request.offset + request.limit
+        parts = [
+            np.array(
+                recipe(number).order()[max(begin - number * samples, 0) : end - number * samples]
+            )
+            for number in range(begin // samples, (end - 1) // samples + 1)
+        ]
+        return Order(np.concatenate(parts), is_seeded=self.shuffle)
+
+    def _read(self, items: Iterable[Any], most_indices: int | None = None) -> Batches | Array:
+        return Batches.read(items, most_indices) if self.yields_batches else read_indices(items)
+
+    def _read_epoch(self, count: int | None) -> Batches | Array:
+        if count is not None:
+            return self._read(itertools.islice(self.sampler, count))
+        declared = known_length(self.sampler)
+        most = min(2 * max(declared or 0, self.dataset_length() or 0) + ENDLESS_BEYOND, MOST_ITEMS)
+        if (declared or 0) <= MOST_ITEMS:
+            most_indices = most if declared is None else MOST_ITEMS
+            items = self._read(itertools.islice(self.sampler, most + 1), most_indices + 1)
+            indices = items.indices if isinstance(items, Batches) else ()
+            if len(items) <= most and len(indices) <= most_indices:
+                return items
+        raise DdpsyncError(
+            f"the sampler yields more than {most:,} items, and Loader reads a whole epoch of it at "
+            f"once. Pass steps_per_epoch=. If it ends within {MOST_ITEMS:,}, give it a __len__."
         )
-        items, size = known_length(source), self.batch_size or 1
-        if items is None or self.batch_sampler is not None:
-            return items
-        return items // size if self.drop_last else -(-items // size)
 
-    def batches(self, seed: int, epoch: int, count: int | None, offset: int | None) -> Batches:
-        """At most `count` batches. With `offset`, that many from there on, round and round."""
-        size = self.batch_size or 1
-        if not self.is_custom and count is not None and offset is not None:
-            return Batches(self._stretch(seed, offset, count * size), size)
-        if not self.is_custom:
-            indices = self.recipe(seed, epoch).batches().indices
-            return Batches(indices[: count and count * size], size)
-        with globals_restored():
-            seed_globals(derive_seed(seed, "sampler", epoch))
-            for sampler in self.samplers():
-                if hasattr(sampler, "set_epoch"):
-                    sampler.set_epoch(epoch)
-            if self.batch_sampler is not None:
-                return Batches.of(_items(self.batch_sampler, count, offset, seed))
-            keys = list(_items(self.sampler, count and count * size, offset, seed))
-            return _cut(as_indices(keys), size, self.drop_last)
+    def _carry_on(self, request: Request, offset: int, count: int) -> Batches | Array:
+        cursor = self._cursor
+        if cursor and cursor.latest and cursor.latest[:2] == (offset, count):
+            self._send_epoch(request)
+            return cursor.latest[2]
+        if cursor is None or cursor.offset > offset:
+            generators = [_generator_of(sampler) for sampler in self.samplers()]
+            # A sampler with a state of its own knows where it is. Others go through it all again.
+            first = offset if any(map(_is_stateful, self.samplers())) else 0
+            cursor = self._cursor = _Cursor(self.sampler, request.seed, first, generators)
+        if cursor.offset < offset:
+            self._catch_up(cursor, offset, request.epoch or 0)
+        self._send_epoch(request)
+        with cursor.generators.in_place():
+            items = self._read(itertools.islice(cursor.items, count))
+        cursor.offset, cursor.latest = offset + count, (offset, count, items)
+        return items
 
-    def _stretch(self, seed: int, first: int, count: int) -> Array:
-        """A stretch of one pass after another, so that short epochs leave no sample out."""
-        samples = self.recipe(seed, 0).samples
-        if samples == 0:
-            return as_indices([])
-        passes = range(first // samples, (first + count - 1) // samples + 1)
-        joined = np.concatenate([self.recipe(seed, number).order() for number in passes])
-        return joined[first % samples :][:count].copy()
+    def _catch_up(self, cursor: "_Cursor", offset: int, epoch: int) -> None:
+        """Passes over the items of earlier epochs, each under its own `set_epoch`."""
+        each = max(offset // max(epoch, 1), 1)
+        chosen = (one.chosen_epoch() for one in self._sampler_receivers)
+        receivers = list(itertools.compress(self._sampler_receivers, (at is None for at in chosen)))
+        while cursor.offset < offset:
+            earlier, count = min(cursor.offset // each, epoch), min(each, offset - cursor.offset)
+            with cursor.generators.in_place():
+                for receiver in receivers:
+                    receiver.accept_changes()
+                    with globals_restored():
+                        seed_globals(derive_seed(cursor.seed, "sampler", earlier))
+                        receiver.send(earlier)
+                collections.deque(itertools.islice(cursor.items, count), maxlen=0)
+            cursor.offset += count
+        for receiver in receivers:
+            receiver.accept_changes()
 
-    def samplers(self) -> list[Any]:
-        return list(nested_samplers(self.sampler, self.batch_sampler))
 
-    def sharded_sampler(self) -> DistributedSampler[Any] | None:
-        sharded = (each for each in self.samplers() if isinstance(each, DistributedSampler))
-        return next((each for each in sharded if each.num_replicas > 1), None)
+class _Cursor:
+    """A sampler's iterator that lasts from one epoch to the next, for `steps_per_epoch=`."""
 
-    def detached(self) -> "Sampling":
-        """A copy with samplers of its own, as far as they can be copied: they may have state."""
-        try:
-            return copy.deepcopy(self, {id(self.dataset): self.dataset, id(self.cost): self.cost})
-        except TypeError:
-            return self
+    def __init__(
+        self, sampler: Any, seed: int, offset: int, generators: list[torch.Generator | None]
+    ) -> None:
+        self.items = _rounds(sampler, seed, offset)
+        self.seed, self.offset = seed, offset
+        self.generators = PrivateGlobals()
+        self.generator_states = [each and each.get_state() for each in generators]
+        self.latest: tuple[int, int, Batches | Array] | None = None
 
-    def costs(self, batches: Batches) -> Array:
-        if callable(self.cost):
-            with globals_restored():
-                costs = [self.cost(batches[number]) for number in range(len(batches))]
-            return _checked_costs(costs, "batch")
-        costs_by_sample = _checked_costs(self.cost, "sample")
-        expected = self.dataset_length()
-        if expected not in (None, len(costs_by_sample)):
-            raise DdpsyncError(
-                f"cost= has {len(costs_by_sample)} numbers for {expected} samples. Give one for "
-                "each."
-            )
-        if batches.indices.dtype == object or batches.indices.max() >= len(costs_by_sample):
-            raise DdpsyncError(
-                "the sampler's indices are not positions in cost=. Pass a function of a batch's "
-                "indices."
-            )
-        sizes = batches.sizes()
-        return np.add.reduceat(costs_by_sample[batches.indices], np.cumsum(sizes) - sizes)
+
+def _rounds(sampler: Any, seed: int, first: int) -> Iterator[Any]:
+    empty_rounds = 0
+    for number in itertools.count(first):
+        seed_globals(derive_seed(seed, "sampler", number))
+        empty_rounds += 1
+        for item in sampler:
+            empty_rounds = 0
+            yield item
+        if empty_rounds == 2:
+            return
+
+
+def _receivers(targets: list[Any]) -> list[EpochReceiver]:
+    return [EpochReceiver(each) for each in targets if callable(getattr(each, "set_epoch", None))]
+
+
+def _is_stateful(target: Any) -> bool:
+    return all(hasattr(type(target), name) for name in ("state_dict", "load_state_dict"))
+
+
+def _generator_of(sampler: Any) -> torch.Generator | None:
+    generator = getattr(sampler, "generator", None)
+    return generator if isinstance(generator, torch.Generator) else None
 
 
 def nested_samplers(*outer: Any) -> Iterator[Any]:
@@ -160,49 +337,5 @@ def known_length(source: Any) -> int | None:
         return len(source)
     except (TypeError, NotImplementedError):
         return None
-
-
-def _items(sampler: Any, count: int | None, offset: int | None, seed: int) -> Iterator[Any]:
-    if offset is None or count is None:
-        return itertools.islice(sampler, count)
-    length = known_length(sampler) or _ENDLESS
-    if length >= _ENDLESS:
-        return itertools.islice(_rounds(sampler, itertools.repeat(None)), count)
-    # Each round has its own seed, so an epoch that starts in its middle finds the same shuffle.
-    first, skipped = divmod(offset, length)
-    keys = (derive_seed(seed, "sampler", number) for number in itertools.count(first))
-    return itertools.islice(_rounds(sampler, keys), skipped, skipped + count)
-
-
-def _rounds(sampler: Any, keys: Iterable[int | None]) -> Iterator[Any]:
-    for key in keys:
-        if key is not None:
-            seed_globals(key)
-        is_empty = True
-        for item in sampler:
-            is_empty = False
-            yield item
-        if is_empty:
-            return
-
-
-def _cut(indices: Array, size: int, drop_last: bool) -> Batches:
-    return Batches(indices[: len(indices) // size * size] if drop_last else indices, size)
-
-
-def _checked_costs(values: Any, unit: str) -> Array:
-    try:
-        costs = np.asarray(
-            values.detach().cpu().double().numpy() if torch.is_tensor(values) else values,
-            np.float64,
-        )
-    except (TypeError, ValueError) as error:
-        raise DdpsyncError(f"cost= must give one number for each {unit}: {error}.") from None
-    if costs.ndim != 1:
-        raise DdpsyncError(f"cost= must give one number for each {unit}, not shape {costs.shape}.")
-    if len(bad := np.flatnonzero(~np.isfinite(costs) | (costs < 0))):
-        raise DdpsyncError(
-            f"cost= gives {costs[bad[0]]} for {unit} {bad[0]}. Costs must be finite and not "
-            "negative."
-        )
-    return costs
+    except OverflowError:  # endless samplers like to claim a huge length
+        return 2**63

@@ -9,28 +9,71 @@ import numpy as np
 import torch
 
 from ddpsync import _C
+from ddpsync.core.seeds import derive_seed
+
+# One value each for the generators of `random`, numpy and torch.
+Triple = tuple[int, int, int]
+States = tuple[Any, Any, torch.Tensor]
+
+INT64_END = 2**63  # samples may hold torch.initial_seed() in a tensor
 
 
-def seed_globals(key: int) -> None:
-    # All three are Mersenne Twisters, which would give one stream for one seed.
-    random.seed(_C.random_bits(key, 0))
-    np.random.seed(divmod(_C.random_bits(key, 1), 2**32))
-    torch.default_generator.manual_seed(_C.random_bits(key, 2))  # torch.manual_seed seeds GPUs too
+def seed_each(seeds: Triple) -> None:
+    random.seed(seeds[0])
+    np.random.seed(divmod(seeds[1], 2**32))
+    torch.default_generator.manual_seed(seeds[2] % INT64_END)  # torch.manual_seed seeds GPUs too
 
 
-def _numpy_state() -> Any:
-    state: Any = np.random.get_state(legacy=False)
-    if state["bit_generator"] == "MT19937":  # numpy reads a list back several times faster
-        state["state"]["key"] = state["state"]["key"].tolist()
-    return state
+def seed_globals(seed: int) -> None:
+    # All three are Mersenne Twisters, which would give the same numbers for one seed.
+    seed_each((_C.random_bits(seed, 0), _C.random_bits(seed, 1), _C.random_bits(seed, 2)))
+
+
+def get_states() -> States:
+    numpy_state: Any = np.random.get_state(legacy=False)
+    if numpy_state["bit_generator"] == "MT19937":  # numpy reads a list back several times faster
+        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
+    return random.getstate(), numpy_state, torch.get_rng_state()
+
+
+def set_states(states: States) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+
+
+def state_digests(generator: torch.Generator | None = None) -> Triple:
+    """Equal in processes whose generators are in one state. `generator` stands in for torch's."""
+    python, numpy, of_torch = get_states()
+    of_torch = of_torch if generator is None else generator.get_state()
+    return (
+        derive_seed(str(python)),
+        derive_seed(str(numpy)),
+        derive_seed(of_torch.numpy().data.hex()),
+    )
 
 
 @contextlib.contextmanager
 def globals_restored() -> Iterator[None]:
-    states = random.getstate(), _numpy_state(), torch.get_rng_state()
+    states = get_states()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        set_states(states)
+
+
+class PrivateGlobals:
+    """Gives code that runs now and then, such as an iterator, global generators of its own."""
+
+    def __init__(self) -> None:
+        self._states: States | None = None
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        with globals_restored():
+            if self._states:
+                set_states(self._states)
+            try:
+                yield
+            finally:
+                self._states = get_states()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpsync.data.plan import Array
+from ddpsync.data.batches import Array
 from ddpsync.diagnosis.observe import Epoch, Observation
 
 Ranked = dict[int, Observation]  # by global rank
@@ -29,7 +29,9 @@ def sees_indices(ranks: Ranked) -> bool:
 
 def _identities(epoch: Epoch, by_index: bool) -> Array:
     return (
-        epoch.indices.indices if by_index and epoch.indices else np.array(epoch.contents, np.int64)
+        epoch.indices.index_array()
+        if by_index and epoch.indices
+        else np.array(epoch.contents, np.int64)
     )
 
 
@@ -109,7 +111,7 @@ def _overlap(epochs: dict[int, Epoch], by_index: bool) -> str | None:
     for epoch in epochs.values():
         # The last batch may be filler.
         if by_index and epoch.indices:
-            parts.append(epoch.indices.indices[: -epoch.indices.sizes()[-1]])
+            parts.append(epoch.indices.index_array()[: -epoch.indices.sizes()[-1]])
         else:
             read = [sighting.content for sighting in epoch.sightings]
             parts.append(np.array(read or epoch.contents[:-1], np.int64))
@@ -131,9 +133,9 @@ def missed_data(ranks: Ranked) -> str | None:
         listed = [epoch.indices for epoch in _in_epoch(ranks, number).values() if epoch.indices]
         if not listed:
             return f"no rank gets any of the {samples} samples"
-        given = np.concatenate([batches.indices for batches in listed])
+        given = np.concatenate([batches.index_array() for batches in listed])
         # Drawing as many as there are, with repeats, leaves some out by design.
-        if any(_repeats(batches.indices[: -batches.sizes()[-1]]) for batches in listed):
+        if any(_repeats(batches.index_array()[: -batches.sizes()[-1]]) for batches in listed):
             return None
         one_step = len(ranks) * max(int(batches.sizes().max()) for batches in listed)  # drop_last
         missed = samples - len(np.unique(given))

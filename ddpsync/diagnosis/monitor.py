@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpsync import _lightning_private, _torch_private
+from ddpsync import _torch_private
 from ddpsync.core.arguments import as_integer
 from ddpsync.core.ranks import Group, Ranks, wait_listeners
 from ddpsync.core.spec import COUNT
@@ -65,9 +65,9 @@ class Monitor:
         self._depth = 0  # a model may call itself
         self._in_backward = False
 
-    def watch(self, loader: Iterable[Any]) -> "_Watched":
+    def watch(self, loader: Iterable[Any]) -> "Watched":
         """Returns the loader's batches. A step lasts from one request for a batch to the next."""
-        return (_WatchedWithState if hasattr(loader, "state_dict") else _Watched)(self, loader)
+        return (_WatchedWithState if hasattr(loader, "state_dict") else Watched)(self, loader)
 
     def report(self) -> StepReport:
         """Compares the ranks. Every rank calls it, and gets the same report."""
@@ -221,30 +221,29 @@ class _Hook:
         return _Hook, ()
 
 
-class _Watched:
+class Watched:
     """The loader, timed. Its length and attributes are the loader's."""
 
     def __init__(self, monitor: Monitor, loader: Any) -> None:
-        self._monitor, self._loader = monitor, loader
+        self._monitor, self.watched = monitor, loader
 
     def __iter__(self) -> Iterator[Any]:
-        self._loader = _lightning_private.as_prepared(self._loader)  # or it would not be sharded
-        return self._monitor._iterate(self._loader)
+        return self._monitor._iterate(self.watched)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self.watched)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") or name == "watched":
             raise AttributeError(name)
-        return getattr(self._loader, name)
+        return getattr(self.watched, name)
 
 
-class _WatchedWithState(_Watched):
+class _WatchedWithState(Watched):
     """Lightning looks for these two methods on the class."""
 
     def state_dict(self) -> Any:
-        return self._loader.state_dict()
+        return self.watched.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
-        self._loader.load_state_dict(state)
+        self.watched.load_state_dict(state)

@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ddpsync import _torch_private
 from ddpsync.core.trimming import named_tensors
+from ddpsync.data.batches import Batches
+from ddpsync.data.fingerprint import fingerprint
 from ddpsync.data.loader import Loader
-from ddpsync.data.plan import Batches
 from ddpsync.data.sampling import known_length, nested_samplers
 from ddpsync.data.seeding import globals_restored
 from ddpsync.diagnosis import spy
@@ -52,41 +53,38 @@ def observe(
     with contextlib.ExitStack() as stack:
         stack.enter_context(globals_restored())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ddpsync-audit-")))
-        samplers = _samplers(loader)
         dataset = getattr(loader, "dataset", None)
+        ours = loader.inspect(spy.spy_on(dataset, folder)) if isinstance(loader, Loader) else None
+        samplers = ours.samplers if ours else _samplers(loader)
         _restore_at_exit(
             stack, [loader, getattr(loader, "base_dataloader", None), dataset, *samplers]
         )
-        stand_in = _stand_in(loader, folder)
-        if isinstance(loader, Loader) and loader.spec:
+        stand_in = ours.copy if ours else _stand_in(loader, folder)
+        if ours and loader.spec:
             names = [*names, *loader.spec.names]
         seen = []
         for number in range(epochs):
-            _set_epoch(stand_in, number)
+            stand_in.set_epoch(number) if ours else _set_epoch(stand_in, number)
             epoch = _run(stand_in, batches, names)
             epoch.sightings = spy.collect_sightings(folder)
-            epoch.indices = _list_indices(stand_in, MOST_INDICES // world_size)
+            listed = ours.latest_indices() if ours else _index_batches(stand_in)
+            epoch.indices = _list_indices(listed, MOST_INDICES // world_size)
             if epoch.steps is None:
                 epoch.steps = len(epoch.indices) if epoch.indices else known_length(stand_in)
             seen.append(epoch)
-    is_ours = isinstance(loader, Loader)
     return Observation(
         seen,
-        samples=None
-        if is_ours and loader.planner.settings.steps_per_epoch
-        else _sample_count(dataset, samplers),
+        samples=_sample_count(dataset, samplers) if not ours or ours.covers_dataset else None,
         is_spied_on=stand_in is not loader,
-        is_training=not is_ours or loader.training,
+        is_training=not ours or loader.training,
         has_replacement=any(getattr(sampler, "replacement", False) for sampler in samplers),
-        shares_one_plan=is_ours and loader.planner.shared_length() is not None,
+        shares_one_plan=bool(ours and ours.shares_one_plan),
     )
 
 
 def _samplers(loader: Any) -> list[Any]:
-    owner = loader.planner.sampling if isinstance(loader, Loader) else loader
-    return list(
-        nested_samplers(getattr(owner, "batch_sampler", None), getattr(owner, "sampler", None))
-    )
+    outer = (getattr(loader, name, None) for name in ("batch_sampler", "sampler"))
+    return list(nested_samplers(*outer))
 
 
 def _sample_count(dataset: Any, samplers: list[Any]) -> int | None:
@@ -111,8 +109,6 @@ def _restore_at_exit(stack: contextlib.ExitStack, owners: list[Any]) -> None:
 
 def _stand_in(loader: Any, folder: Path) -> Any:
     """A copy of the loader that reads its dataset through a spy, or else the loader itself."""
-    if isinstance(loader, Loader):
-        return loader.rehearsal(spy.spy_on(loader.dataset, folder))
     base = getattr(loader, "__dict__", {}).get("base_dataloader")
     if base is not None:  # Accelerate's wrapper
         wrapper = object.__new__(type(loader))
@@ -142,17 +138,13 @@ def _set_epoch(loader: Any, epoch: int) -> None:
 def _run(loader: Iterable[Any], batches: int, names: Sequence[str]) -> Epoch:
     epoch = Epoch([], [], [], [], [])
     for batch in itertools.islice(loader, batches):
-        epoch.contents.append(spy.fingerprint(batch))
+        epoch.contents.append(fingerprint(batch))
         tensors = [
             (path, leaf) for path, leaf in named_tensors(batch) if leaf.layout is torch.strided
         ]
-        epoch.noise.append(
-            {path: spy.fingerprint(leaf) for path, leaf in tensors if _is_varied(leaf)}
-        )
+        epoch.noise.append({path: fingerprint(leaf) for path, leaf in tensors if _is_varied(leaf)})
         epoch.labels.append(
-            spy.fingerprint(
-                [leaf for path, leaf in tensors if path not in (*epoch.noise[-1], *names)]
-            )
+            fingerprint([leaf for path, leaf in tensors if path not in (*epoch.noise[-1], *names)])
         )
         held = batch if isinstance(batch, Mapping) else {}
         epoch.properties.append({name: _describe(held[name]) for name in names if name in held})
@@ -177,8 +169,7 @@ def _describe(value: Any) -> str:
     return repr(distinct[0] if len(distinct) == 1 else distinct[:8])
 
 
-def _list_indices(loader: Any, most: int) -> Batches | None:
-    batches = _index_batches(loader)
+def _list_indices(batches: Iterator[Any] | None, most: int) -> Batches | None:
     if batches is None:
         return None
     keys: list[int] = []
@@ -188,13 +179,10 @@ def _list_indices(loader: Any, most: int) -> Batches | None:
         ends.append(len(keys))
         if len(keys) > most:
             return None
-    return Batches(np.array(keys, np.int64), None, np.array(ends, np.int64))
+    return Batches(np.array(keys, np.int64), np.array(ends, np.int64))
 
 
 def _index_batches(loader: Any) -> Iterator[Any] | None:
-    if isinstance(loader, Loader):
-        deal = loader.planner.latest_deal
-        return None if deal is None else map(deal.indices, range(len(deal)))
     # Accelerate's dispatcher reads everything on one rank, so its sampler says nothing of the
     # others.
     is_dispatched = type(loader).__name__ == "DataLoaderDispatcher"

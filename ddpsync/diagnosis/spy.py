@@ -1,16 +1,17 @@
 """Watches a dataset from inside, in workers too: what it returns and which generators it uses."""
 
-import hashlib
 import os
 import pickle
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
+
+from ddpsync.data.fingerprint import fingerprint
 
 _GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _GLOBAL_GENERATORS = {
@@ -20,32 +21,6 @@ _GLOBAL_GENERATORS = {
 }
 _SEARCH_DEPTH = 4
 _SEARCH_WIDTH = 64
-
-
-def fingerprint(value: Any) -> int:
-    """Equal for equal contents, in any process."""
-    digest = hashlib.sha256()
-
-    def feed(part: Any, depth: int) -> None:
-        if isinstance(part, torch.Tensor):
-            dense = part.detach().to_dense().cpu().resolve_conj().contiguous()
-            digest.update(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
-        elif isinstance(part, np.ndarray) and part.dtype != object:
-            digest.update(part.tobytes())
-        elif depth and isinstance(part, Mapping | list | tuple | np.ndarray):
-            for child in (
-                [part[key] for key in sorted(part, key=str)] if isinstance(part, Mapping) else part
-            ):
-                feed(child, depth - 1)
-        elif isinstance(part, str | bytes | int | float | np.generic | None):
-            digest.update(ascii(part).encode())
-        elif depth and hasattr(part, "tobytes"):  # an image
-            digest.update(part.tobytes())
-        elif depth:
-            feed(getattr(part, "__dict__", None) or repr(part), depth - 1)
-
-    feed(value, depth=16)
-    return int.from_bytes(digest.digest()[:8], "little") >> 1
 
 
 def find_generators(owner: Any, name: str, depth: int = _SEARCH_DEPTH) -> dict[str, Any]:

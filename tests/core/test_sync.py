@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from ddpsync import Bernoulli, Broadcast, Choice, Spec, Uniform, sync_and_trim
+from ddpsync import Bernoulli, Broadcast, Choice, Computed, Loader, Spec, Uniform, sync_and_trim
 from tests.helpers import (
     COUNT,
     SPEC,
@@ -258,13 +258,103 @@ class Stream(IterableDataset):
         yield {"x": torch.rand(4)}
 
 
+def test_a_worker_of_a_stream_has_no_step():
+    with refused("IterableDataset.*spec="):
+        list(DataLoader(Stream(), num_workers=1, collate_fn=collate))
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("spec", [None, SPEC])
+def test_a_count_in_the_batch_is_kept_with_and_without_workers(process, spec):
+    dataset = [{"x": torch.rand(5, 4), COUNT: 3}] * 8
+
+    def counts(workers):
+        collate_fn = functools.partial(collate, spec=spec)
+        return [
+            count_of(b) for b in DataLoader(dataset, num_workers=workers, collate_fn=collate_fn)
+        ]
+
+    assert counts(0) == [3] * 8
+    with (
+        refused("source rank.*training step")
+        if process.world_size > 1
+        else contextlib.nullcontext()
+    ):
+        assert counts(1) == [3] * 8
+
+
 @pytest.mark.parametrize(
-    "dataset, message",
+    "shape, count, options, kept",
     [
-        (Stream(), "IterableDataset.*spec="),
-        ([{"x": torch.rand(4), COUNT: 1}], "source rank.*training step"),
+        ((1, 256), Uniform(0, 3), {}, None),
+        ((1, 7, 21), Uniform(0, 3), {}, None),
+        ((1, 7, 21), Uniform(0, 3), {"cycles": 21}, 4),
+        ((1, 7, 21), Uniform(0, 3, evaluate=20), {}, 21),
+        ((1, 7, 4), Uniform(0, 3, evaluate=1), {}, 2),
+        ((1, 7, 2), Uniform(0, 3, evaluate=1), {}, 2),
+        ((1, 7, 3), Uniform(0, 3, evaluate=1), {}, None),
+        ((1, 7, 9), Computed(lambda rng, step: 1, evaluate=1), {}, 2),
+        ((1, 7, 9), Computed(lambda rng, step: 1, evaluate=1), {"cycles": 4}, None),
     ],
 )
-def test_what_cannot_agree_in_a_worker(dataset, message):
-    with refused(message):
-        list(DataLoader(dataset, num_workers=1, collate_fn=collate))
+def test_only_expected_cycles_are_cut(shape, count, options, kept):
+    spec = Spec({COUNT: count}, **options)
+    with contextlib.nullcontext() if kept else refused("cycles=.*recycles=None"):
+        assert sync_and_trim({"x": torch.ones(shape)}, spec, training=False)["x"].shape[-1] == kept
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("shape, dim", [((5, 4), -1), ((4, 5), 1)])
+def test_a_leaf_with_only_the_batchs_dimension_is_never_cut(size, shape, dim):
+    spec = Spec({COUNT: Choice([1])}, dim=dim, cycles=4)
+    samples = [{"x": torch.rand(shape), "label": label} for label in range(size)]
+    for batch in (
+        sync_and_trim(default_collate(samples), spec, step=0),
+        *Loader(samples, size, spec=spec),
+        *Loader(samples, size, spec=spec, num_workers=1),
+    ):
+        assert batch["label"].tolist() == list(range(size)) and batch["x"].shape[dim] == 2
+        assert batch[COUNT].shape == (size, 2)
+
+
+def test_a_loader_of_numbers_has_no_cycles():
+    with refused("recycles=None"):
+        list(Loader(range(8), 4, spec=SPEC))
+
+
+@pytest.mark.parametrize("name", ["typo", COUNT, 3])
+def test_an_explicit_count_must_be_a_property(name):
+    with refused("none of the properties"):
+        Spec({"iterations": Uniform(0, 3)}, recycles=name)
+
+
+class Repeated(IterableDataset):
+    def __iter__(self):
+        return iter([{"x": torch.rand(5, 4), COUNT: torch.tensor(1)}] * 6)
+
+
+def collate_with_an_equal_spec(samples):
+    return sync_and_trim(default_collate(samples), Spec({COUNT: Uniform(0, 3)}))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"spec": SPEC},
+        {"spec": SPEC, "collate_fn": collate_with_an_equal_spec},
+        {"spec": Spec({COUNT: Broadcast()})},
+    ],
+)
+def test_a_loader_packs_wherever_it_trims(workers, options):
+    batches = list(Loader(Repeated(), num_workers=workers, **options))
+    drawn = [options["spec"].draw(step).get(COUNT, 1) for step in range(6)]
+    assert [batch["x"].shape[-1] - 1 for batch in batches] == drawn
+    assert all(batch["x"].movedim(-1, 0).is_contiguous() for batch in batches)
+
+
+def test_specs_are_equal_if_they_draw_alike():
+    def spec(offset):
+        return Spec({"x": lambda rng, step: step + offset})
+
+    assert spec(1) == spec(1) != spec(2) and len({spec(1), spec(1)}) == 1

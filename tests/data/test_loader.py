@@ -37,7 +37,7 @@ from tests.helpers import (
 @pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": RandomSampler(range(24))}])
 def test_one_plan_however_ranks_are_seeded_or_used(process, order):
     seed_everything(process.rank)
-    loader = Loader(range(24), batch_size=2, **order)
+    loader = Loader(range(24), batch_size=2, seed=0, **order)
     epochs = []
     for _ in range(3):
         if process.rank == 1:
@@ -136,7 +136,7 @@ def described(loader):
 @pytest.mark.parametrize("accumulate, steps", [(1, range(10)), (2, [0, 0, 1, 1, 2, 3, 3, 4, 4, 5])])
 def test_rebuilding_each_epoch_is_the_same_as_going_on(accumulate, steps):
     def build():
-        return Loader(Noisy(5), shuffle=True, spec=STEP_SPEC, accumulate=accumulate)
+        return Loader(Noisy(5), shuffle=True, spec=STEP_SPEC, accumulate=accumulate, seed=0)
 
     loader = build()
     epochs = [described(loader), described(loader)]
@@ -158,15 +158,13 @@ def noise_of(loader, epochs=2):
 
 
 def test_no_two_random_streams_are_alike_and_workers_change_nothing(process):
-    torch.manual_seed(0)
-    noise = noise_of(Loader(Noisy(7), num_workers=2))
+    noise = noise_of(Loader(Noisy(7), num_workers=2, seed=0))
     assert (
         noise
-        == noise_of(Loader(Noisy(7)))
-        == noise_of(Loader(Noisy(7), num_workers=1, persistent_workers=True))
+        == noise_of(Loader(Noisy(7), seed=0))
+        == noise_of(Loader(Noisy(7), num_workers=1, persistent_workers=True, seed=0))
     )
-    torch.manual_seed(1)
-    drawn = joined(everyone(noise + noise_of(Loader(Noisy(7)))))
+    drawn = joined(everyone(noise + noise_of(Loader(Noisy(7), seed=1))))
     assert len(set(drawn)) == len(drawn)
 
 
@@ -233,7 +231,7 @@ def test_the_loader_broadcasts_in_the_main_process(process, workers, count):
     dataset = [
         {"x": torch.arange(4), COUNT: 1 + index % 2, "scale": float(index)} for index in range(4)
     ]
-    spec = Spec({COUNT: count, "scale": Broadcast()})
+    spec = Spec({COUNT: count, "scale": Broadcast()}, cycles=4)
     batches = list(
         Loader(
             dataset,
@@ -366,7 +364,6 @@ def test_bad_input_raises_on_every_rank(process, options, message):
         ({"batch_size": 0}, "batch_size"),
         ({"accumulate": 0}, "accumulate"),
         ({"persistent_workers": True}, "num_workers"),
-        ({"in_order": False}, "in_order"),
         ({"cost": [1], "shard": False}, "cost="),
     ],
 )

@@ -165,7 +165,7 @@ def test_states_of_format_1_still_open(order):
     "change, message",
     [
         ({"dataset_length": 60}, "another dataset.*60.*61"),
-        ({"format": 2}, "format 2.*Upgrade"),
+        ({"format": 3}, "format 3.*Upgrade"),
         ({"format": None}, "not the state"),
         ({"plan": {"start": 0}}, "damaged"),
     ],

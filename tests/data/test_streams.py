@@ -35,11 +35,12 @@ def indices(batches):
 
 
 @any_workers
-def test_training_ends_on_all_ranks_when_the_first_runs_dry(process, workers):
-    torch.manual_seed(0)
+def test_drop_last_ends_on_all_ranks_when_the_first_runs_dry(process, workers):
+    torch.manual_seed(process.rank)
     own = range(100 * process.rank, 100 * process.rank + 5 + 3 * process.rank)
     loader = Loader(
         Shard(own),
+        drop_last=True,
         num_workers=workers,
         persistent_workers=workers > 0,
         spec=SPEC,
@@ -71,9 +72,13 @@ def test_evaluation_reads_every_shard_to_its_end(process, pad):
 @any_workers
 def test_resume(process, workers):
     def build(workers):
-        return Loader(Shard(range(9)), num_workers=workers, spec=SPEC, steps_per_epoch=6)
+        torch.manual_seed(0)
+        return Loader(
+            Shard(range(process.rank, 18, 2)), num_workers=workers, spec=SPEC, steps_per_epoch=6
+        )
 
-    expected, loader = list(build(workers)), build(workers)
+    expected = list(build(workers))
+    loader = build(workers)
     seen = list(itertools.islice(loader, 2))
     state, loader, other = loader.state_dict(), build(workers), build(1)
     loader.load_state_dict(state)

@@ -183,7 +183,7 @@ def test_findings(process, name):
 @pytest.mark.parametrize("stop", [0, 3])
 def test_a_loaders_position_and_sampler_stay_as_they_were(process, stop):
     def run(is_audited):
-        loader = Loader(DATA, batch_sampler=InPlaceBuckets(101))
+        loader = Loader(DATA, batch_sampler=InPlaceBuckets(101), seed=0)
         list(itertools.islice(loader, stop))
         loader.load_state_dict(loader.state_dict())
         assert not is_audited or audit(loader).ok

@@ -171,7 +171,9 @@ class SizedStream(Stream):
 
 def test_streams_of_unequal_declared_length(process):
     module = fit(
-        process, Module(lambda: Loader(SizedStream(3 + process.rank), spec=SPEC)), max_epochs=2
+        process,
+        Module(lambda: Loader(SizedStream(3 + process.rank), spec=SPEC, drop_last=True)),
+        max_epochs=2,
     )
     assert joined(row[3] for row in module.seen) == [0, 1, 2, 10, 11, 12]
 
@@ -180,7 +182,7 @@ def test_streams_of_unequal_declared_length(process):
 @pytest.mark.parametrize("stop", [{"max_epochs": 2}, {"max_steps": 8}])
 def test_resuming_a_stream_that_lightning_reads_ahead(process, tmp_path, rebuild, stop):
     def run(**options):
-        module = Module(lambda: Loader(Stream(4), spec=SPEC))
+        module = Module(lambda: Loader(Stream(4), spec=SPEC, shard=False))
         fit(process, module, reload_dataloaders_every_n_epochs=rebuild, **stop | options)
         return joined(row[3] for row in module.seen)
 

@@ -43,10 +43,12 @@ def test_ddp_learns_what_one_process_does_from_the_same_batches(process):
     torch.manual_seed(0)
     model = Recycler().to(process.device)
     alone = copy.deepcopy(model)
-    loader = Loader(Proteins(12), shuffle=True, spec=SPEC, num_workers=1, device=process.device)
+    loader = Loader(
+        Proteins(12), shuffle=True, seed=0, spec=SPEC, num_workers=1, device=process.device
+    )
     assert_covers_and_agrees(train(DistributedDataParallel(model), loader), 12)
 
-    in_pairs = Loader(Proteins(12), shuffle=True, spec=SPEC, device=process.device)
+    in_pairs = Loader(Proteins(12), shuffle=True, seed=0, spec=SPEC, device=process.device)
     hands = everyone([torch.utils._pytree.tree_map(torch.Tensor.cpu, batch) for batch in in_pairs])
     train(
         alone,

@@ -1,0 +1,185 @@
+"""The iterator over a loader: it starts an epoch, hands over its batches and reports each."""
+
+import abc
+import dataclasses
+import pickle
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ddpsync import _C
+from ddpsync.core.arguments import as_device
+from ddpsync.core.loading import Loading
+from ddpsync.core.seeds import derive_seed
+from ddpsync.core.sync import own_values, take_from_source
+from ddpsync.core.trimming import apply_properties
+from ddpsync.data.agreement import agree, draws_each_pass
+from ddpsync.data.context import BatchInfo, Context
+from ddpsync.data.fetch import Header, Task
+from ddpsync.data.gather import SampleOrder
+from ddpsync.data.position import Progress, Seeds
+from ddpsync.data.serialization import UNPICKLABLE
+from ddpsync.data.workers import Prefetcher, Workers
+from ddpsync.errors import DdpsyncError
+
+
+class Received(NamedTuple):
+    header: Header
+    batch: Any
+    info: BatchInfo
+    place: int
+
+
+class Pass(Iterator[Any]):
+    """It does nothing before its first `next`, so an iterator that is never used changes nothing.
+
+    Frameworks stop at `len(loader)`, so all is settled before the last batch is handed over.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._settings = context, context.settings
+        self.is_exhausted = False
+        self.length: int | None = None  # this rank's batches in the epoch, if that is known
+        self._is_started = False
+        self._records = 0
+
+    @abc.abstractmethod
+    def _begin(self, progress: Progress, seeds: Seeds, is_nested: bool) -> Progress:
+        """Agrees on the rest with the other ranks, and starts the workers."""
+
+    @abc.abstractmethod
+    def _receive(self) -> Received | None:
+        """The next batch, or None at an end that was not known."""
+
+    @abc.abstractmethod
+    def _continue_after_peek(self, has_twin: bool) -> None:
+        """This pass was taken for a peek. A twin is a live pass that repeats it."""
+
+    @abc.abstractmethod
+    def _close(self) -> None:
+        """Stops the workers and frees their slabs, unless they are to be kept."""
+
+    def __del__(self) -> None:
+        self._close()
+
+    def __next__(self) -> Any:
+        if self.is_exhausted:
+            raise StopIteration
+        position = self._context.position
+        if not self._is_started:
+            self._start()
+        elif self._records == 1 and not position.is_held_by(self) and self._has_more():
+            other = position.progress if position.running() is not None else None
+            self._continue_after_peek(other is not None and other.epoch == self._progress.epoch)
+
+        received = self._receive() if self._has_more() else None
+        if received is None:
+            self._record(self._progress.done, is_end=True)
+            self.is_exhausted = True
+            raise StopIteration
+        header, batch, info, place = received
+        self._record(info.number + 1, is_end=info.number + 1 == self.length)
+        self._context.history.latest.append(info)
+        self._context.history.sample_order = self._sample_order
+        if self._loading.syncs_later:
+            batch = self._sync(batch, self._step_of(info.number), header)
+        if header.error:
+            header.raise_error()
+        if self._context.fetcher.tracks_rows:
+            self._sample_order.add(place, info.size, info.real, header.rows)
+        return batch
+
+    def _start(self) -> None:
+        context, position = self._context, self._context.position
+        self.is_exhausted = True  # unless it starts: a loop that catches errors must not spin
+        self._device = None if context.device is None else as_device(context.device)
+        self._ranks = context.ranks()
+        if (chosen := context.sampling.chosen_epoch()) is not None:
+            position.request(chosen)
+        progress, is_nested = position.upcoming(), position.is_nested
+        seeds, kept_seed = agree(context, progress, self._ranks)
+        self.admitted_at = position.admit(seeds)
+        if progress.noise_seed is None:
+            seed = seeds.shared
+            if is_nested and position.nested_passes:  # each is undone, yet they must differ
+                seed = derive_seed(seed, "nested", position.nested_passes)
+            progress = progress._replace(
+                order_seed=seed if kept_seed is None or is_nested else kept_seed,
+                noise_seed=derive_seed(seed, "noise", self._variation(progress)),
+            )
+        knows_step = not (context.sampling.is_stream and context.worker_count)
+        step = 0 if knows_step or not self._settings.training else None
+        self._loading = Loading(self._settings.spec, step, self._settings.training)
+        self._sample_order = context.history.sample_order = SampleOrder()
+        self._progress = self._begin(progress, seeds, is_nested)._replace(
+            world_size=self._ranks.size, batch_size=context.fetcher.batch_size
+        )
+        self._is_started, self.is_exhausted = True, False
+
+    def _variation(self, progress: Progress) -> int:
+        return 0 if draws_each_pass(self._context) else progress.epoch
+
+    def _has_more(self) -> bool:
+        done = self._progress.done
+        return not self._progress.is_finished and (self.length is None or done < self.length)
+
+    def _record(self, done: int, is_end: bool) -> None:
+        total = self._progress.total
+        if is_end:  # a rank that stops early has finished the others' epoch too
+            done = total = done if total is None or self.length is None else total
+            self._close()
+        self._progress = self._progress._replace(done=done, total=total)
+        self._context.position.record(self, self._progress, is_first=self._records == 0)
+        self._records += 1
+
+    def _step_of(self, number: int) -> int:
+        return max((self._progress.first_step or 0) + number // self._settings.accumulate, 0)
+
+    def _with_first_step(self, progress: Progress, usual_batches: int) -> Progress:
+        """Epochs that this loader has not seen count as `usual_batches` long."""
+        if progress.first_step is not None:
+            return progress
+        return progress._replace(first_step=progress.epoch * self._settings.draws_in(usual_batches))
+
+    def _sync(self, batch: Any, step: int, header: Header) -> Any:
+        """Applies what the workers could not. A rank whose batch has failed takes part too."""
+        spec, training = self._settings.spec, self._settings.training
+        assert spec is not None
+        try:
+            if training and spec.broadcast_names:
+                batch, _, values = take_from_source(batch, spec, step, self._ranks)
+            else:
+                values = own_values(batch, spec, step, training)
+            mode = _C.VIEW if self._loading.trims_now else _C.PACK
+            return apply_properties(batch, spec, values, self._device, mode)
+        except DdpsyncError:
+            if not header.error:
+                raise
+
+    def _is_persistent(self, is_beside_another: bool) -> bool:
+        return self._context.worker_options["persistent_workers"] and not is_beside_another
+
+    def _start_workers(
+        self, tasks: Iterable[Task | None], seed: int, is_beside_another: bool
+    ) -> Prefetcher:
+        context, workers = self._context, self._context.workers
+        if context.worker_options["persistent_workers"] and is_beside_another:
+            workers = Workers(context.worker_options | {"persistent_workers": False})
+        fetcher = dataclasses.replace(context.fetcher, epoch=context.sampling.dataset_epoch)
+        device: torch.device | None = None if self._loading.syncs_later else self._device
+        try:
+            return workers.start(fetcher, tasks, seed, device)
+        except UNPICKLABLE:
+            _require_picklable(self._settings.spec)
+            raise
+
+
+def _require_picklable(spec: Any) -> None:
+    try:
+        pickle.dumps(spec)
+    except UNPICKLABLE as error:
+        raise DdpsyncError(
+            f"the spec cannot reach workers that are not forked ({error}). Define its functions at "
+            "the top level of a module, or pass multiprocessing_context='fork'."
+        ) from error
