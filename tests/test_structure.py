@@ -1,6 +1,8 @@
 """The layers, and the private names of torch that they rely on."""
 
 import ast
+import graphlib
+import inspect
 import re
 
 import pytest
@@ -8,22 +10,53 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, get_worker_info
 
+import ddpsync
 from ddpsync import _torch_private
 from tests.helpers import ROOT, everyone
 
-LAYERS = ["core", "data", "cache", "diagnosis"]
+LAYERS = ["core", "data", "cache", "diagnosis", "integrations"]
+DOCUMENTED_METHODS = ("set_epoch", "load_state_dict", "gather", "get", "watch", "plot")
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
     later = tuple(f"ddpsync.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :])
-    for path in (ROOT / "ddpsync" / layer).glob("*.py"):
+    for path in (ROOT / "ddpsync" / layer).rglob("*.py"):
         imports = [
             node
             for node in ast.walk(ast.parse(path.read_text()))
             if isinstance(node, ast.ImportFrom)
         ]
         assert not [node.module for node in imports if node.module.startswith(later)], path
+
+
+def test_no_import_is_circular():
+    imports = {}
+    for path in (ROOT / "ddpsync").rglob("*.py"):
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        imports[name] = {
+            target
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.ImportFrom)
+            for target in (node.module, *(f"{node.module}.{each.name}" for each in node.names))
+        }
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) >= len(imports)
+
+
+def test_no_code_reads_its_callers_frames():
+    for path in (ROOT / "ddpsync").rglob("*.py"):
+        assert not re.search(
+            r"_getframe|walk_stack|currentframe|inspect\.stack", path.read_text()
+        ), path
+
+
+@pytest.mark.parametrize("name", [name for name in ddpsync.__all__ if "Error" not in name])
+def test_docstrings_describe_every_argument(name):
+    public = getattr(ddpsync, name)
+    methods = inspect.getmembers(public, inspect.isfunction) if inspect.isclass(public) else []
+    for each in [public, *(method for own, method in methods if own in DOCUMENTED_METHODS)]:
+        described = re.findall(r"^ +(\w+): ", each.__doc__, re.MULTILINE)
+        assert set(inspect.signature(each).parameters) - {"self"} <= set(described), each
 
 
 def test_private_names_of_torch_are_in_one_file():

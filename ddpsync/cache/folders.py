@@ -52,7 +52,11 @@ def join_folder(name: str, size: int) -> Path:
     with _locked(root):
         folder.mkdir(exist_ok=True)
         if get_worker_info() is not None:
-            _memberships[folder] = (folder / f"main {_main_process()}").open("ab")
+            main = f"main {_main_process()}"
+            _memberships[folder] = (folder / main).open("ab")
+            # A folder of that name tells the main process that it has something to clean up.
+            (root / main).mkdir(exist_ok=True)
+            (root / main / main).touch()
         else:
             members = _memberships[folder] = (folder / "members").open("a+b")
             fcntl.lockf(members, fcntl.LOCK_SH)
@@ -131,10 +135,11 @@ def _sweep(ending: str | None = None) -> None:
 
 @atexit.register
 def _leave_folders() -> None:
-    """It sweeps even if this process joined none, as its workers may have."""
-    _forget_memberships()
+    this = _identify(os.getpid())
     with contextlib.suppress(OSError, DdpsyncError):
-        _sweep(ending=_identify(os.getpid()))
+        if _memberships or any((root / f"main {this}").exists() for root in _roots()):
+            _forget_memberships()
+            _sweep(ending=this)
 
 
 def _forget_memberships() -> None:

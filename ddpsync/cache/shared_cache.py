@@ -23,7 +23,12 @@ T = TypeVar("T")
 
 
 class SharedCache:
-    """Fills to `max_bytes` and then stops, since evicting does badly on shuffled epochs.
+    """Keeps one copy of each value on a machine, for all ranks and workers of a job.
+
+    Args:
+        name: Caches of one name share their values.
+        max_bytes: It fills to this size and then stops, since evicting does badly on shuffled
+            epochs.
 
     >>> cache = SharedCache("squares", max_bytes=1 << 20)
     >>> cache.get(12, lambda: 12 * 12), cache.get(12, lambda: 0), cache.stats().hits
@@ -44,7 +49,12 @@ class SharedCache:
             join_folder(name, self.max_bytes)
 
     def get(self, key: Any, compute: Callable[..., T]) -> T:
-        """Returns a private copy of the value. A miss calls `compute()` or `compute(key)`."""
+        """Returns a private copy of the value.
+
+        Args:
+            key: A string, number, path or enum, or a tuple or dataclass of them.
+            compute: Makes the value on a miss. It gets the key if it needs an argument.
+        """
         encoded = encode_key(key)
         with _lock:
             store = _stores.get(self._folder) or self._store()
@@ -67,6 +77,7 @@ class SharedCache:
         return deserialize(skeleton, payload.copy_pieces())  # type: ignore[no-any-return]
 
     def stats(self) -> CacheStats:
+        """The hits, misses, entries and bytes of all processes together."""
         with _lock:
             return self._store().stats()
 

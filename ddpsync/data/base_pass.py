@@ -71,7 +71,10 @@ class Pass(Iterator[Any]):
             self._start()
         elif self._records == 1 and not position.is_held_by(self) and self._has_more():
             other = position.progress if position.running() is not None else None
-            self._continue_after_peek(other is not None and other.epoch == self._progress.epoch)
+            own = self._progress
+            self._continue_after_peek(
+                bool(other and (other.epoch, other.done) == (own.epoch, own.done))
+            )
 
         received = self._receive() if self._has_more() else None
         if received is None:

@@ -104,7 +104,7 @@ def _one_plan(
         else:
             order = sampling.order(request)
             plan = _balanced(context, _plan_of(context, order, progress, ranks.size), progress)
-            made.extend([plan, order.states_before, order.is_seeded])
+            made.extend([plan, order.states_before, bool(order.generators)])
         is_compared = ranks.size > 1 and not takes_first
         return context.shared_length(), made[0].digest() if is_compared else None
 
@@ -125,17 +125,18 @@ def _plan_for_each(
     """Each rank learns all plans, so that any rank's state can resume them all."""
     sampling = context.sampling
 
-    def propose(request: Request) -> tuple[Plan, Any, bool, Any]:
+    def propose(request: Request) -> tuple[Plan, Any, tuple[int, ...], Any]:
         order = sampling.order(request)
         plan = _plan_of(context, order, progress, 1)
-        return plan, order.states_before, order.is_seeded, sampling.own_states()
+        return plan, order.states_before, order.generators, sampling.own_states()
 
     offers = ranks.exchange(lambda: propose(request))
-    plans, before, are_seeded, after = zip(*offers, strict=True)
-    differ_in_seeds = len(set(seeds.by_rank)) > 1 and draws_seed(context) and any(are_seeded)
-    if differ_in_seeds and len({plan.digest() for plan in plans}) == 1:
+    plans, before, used, after = zip(*offers, strict=True)
+    own_seeds = [tuple(each[at] for at in used[0]) for each in seeds.by_rank]
+    are_copies = len({plan.digest() for plan in plans}) == 1
+    if are_copies and draws_seed(context) and len(set(own_seeds)) > 1:
         # Nothing shards here: the program relies on each rank's own generators to differ.
-        own = derive_seed(request.seed, *seeds.by_rank[ranks.rank])
+        own = derive_seed(request.seed, *own_seeds[ranks.rank])
         offers = ranks.exchange(lambda: propose(request._replace(epoch=None, seed=own)))
         plans, _, _, after = zip(*offers, strict=True)
     counts = [plan.steps for plan in plans]
@@ -150,7 +151,7 @@ def _plan_for_each(
         for plan, first in zip(plans, np.cumsum([0, *counts]), strict=False)
     )
     after = after if ranks.size > 1 else ()
-    return progress._replace(plans=plans, states_before=before, states_after=after), any(are_seeded)
+    return progress._replace(plans=plans, states_before=before, states_after=after), any(used)
 
 
 def _plan_of(context: Context, order: Order, progress: Progress, world_size: int) -> Plan:

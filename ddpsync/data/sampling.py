@@ -15,7 +15,13 @@ from ddpsync.data.batches import Array, Batches, read_indices
 from ddpsync.data.epochs import EpochReceiver
 from ddpsync.data.plan import Recipe
 from ddpsync.data.position import OwnStates
-from ddpsync.data.seeding import PrivateGlobals, globals_restored, seed_globals, state_digests
+from ddpsync.data.seeding import (
+    TORCH,
+    PrivateGlobals,
+    globals_restored,
+    seed_globals,
+    state_digests,
+)
 from ddpsync.errors import DdpsyncError
 
 MOST_ITEMS = 2**28  # that a sampler may yield in an epoch
@@ -36,7 +42,7 @@ class Request(NamedTuple):
 class Order(NamedTuple):
     items: Batches | Array | range
     recipe: Recipe | None = None
-    is_seeded: bool = False  # whether another seed would give another order
+    generators: tuple[int, ...] = ()  # the global ones that it depends on, as places in a Triple
     states_before: OwnStates | None = None
 
 
@@ -199,12 +205,15 @@ class Sampling:
         # A sampler that was restored at its end first reports that, and then starts afresh.
         items = self._read_epoch(request.limit)
         items = items if len(items) else self._read_epoch(request.limit)
-        return Order(items, is_seeded=state_digests() != digests)
+        used = (at for at, digest in enumerate(state_digests()) if digest != digests[at])
+        return Order(items, generators=tuple(used))
 
     def _own_order(self, request: Request) -> Order:
         samples = self.dataset_length()
         if samples is None:
             raise DdpsyncError("the dataset has no __len__. Add one, or pass a sampler.")
+
+        generators = (TORCH,) if self.shuffle else ()
 
         def recipe(number: int) -> Recipe:
             seed = derive_seed(request.seed, "order", number, self._generator_seed)
@@ -212,7 +221,7 @@ class Sampling:
 
         if request.limit is None or samples == 0:
             whole = recipe(request.variation)
-            return Order(whole.order(), whole, self.shuffle)
+            return Order(whole.order(), whole, generators)
         if request.offset is None:
             return Order(np.array(recipe(request.variation).order()[: request.limit]))
         # A stretch of one round after another, so that short epochs leave no sample out.
@@ -223,7 +232,7 @@ class Sampling:
             )
             for number in range(begin // samples, (end - 1) // samples + 1)
         ]
-        return Order(np.concatenate(parts), is_seeded=self.shuffle)
+        return Order(np.concatenate(parts), generators=generators)
 
     def _read(self, items: Iterable[Any], most_indices: int | None = None) -> Batches | Array:
         return Batches.read(items, most_indices) if self.yields_batches else read_indices(items)

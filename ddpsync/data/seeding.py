@@ -13,6 +13,7 @@ from ddpsync.core.seeds import derive_seed
 
 # One value each for the generators of `random`, numpy and torch.
 Triple = tuple[int, int, int]
+TORCH = 2
 States = tuple[Any, Any, torch.Tensor]
 
 INT64_END = 2**63  # samples may hold torch.initial_seed() in a tensor

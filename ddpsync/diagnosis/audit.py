@@ -15,6 +15,14 @@ from ddpsync.errors import DdpsyncError
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """One fault that `audit` has found.
+
+    Attributes:
+        kind: Its name, such as `same-data`.
+        evidence: What the ranks saw.
+        fix: What to change.
+    """
+
     kind: str
     evidence: str
     fix: str
@@ -22,10 +30,16 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True)
 class AuditReport:
-    """The same on every rank."""
+    """What `audit` has found. It is the same on every rank, and prints as text.
+
+    Attributes:
+        findings: The faults. `ok` is true if there are none.
+        unchecked: What could not be checked, and why.
+        scope: How much was run.
+    """
 
     findings: list[Finding]
-    unchecked: list[str]  # what could not be checked, and why
+    unchecked: list[str]
     scope: str
 
     @property
@@ -54,7 +68,12 @@ def audit(
 ) -> AuditReport:
     """Runs at most `batches` batches an epoch and compares the ranks. Every rank calls it.
 
-    `properties` names keys of the batch that should agree, besides `no_recycling_iters`.
+    Args:
+        loader: Any loader. Its position and the global generators are left as they were.
+        epochs: How many epochs to compare.
+        batches: The most batches to run in each.
+        properties: Keys of the batch that should agree between ranks, besides `no_recycling_iters`.
+        group: The data-parallel ranks. The default is all of them.
 
     >>> from torch.utils.data import DataLoader
     >>> [finding.kind for finding in audit(DataLoader(range(10))).findings]

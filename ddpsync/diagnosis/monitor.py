@@ -35,8 +35,12 @@ class _Step:
 class Monitor:
     """Splits step time into data, compute, waiting for the slowest rank, and the rest.
 
-    Pass the model that the loop calls. It keeps the last `history` steps, after `warmup` steps.
-    `recycles` is the batch's key for the count; without it, forward calls are counted.
+    Args:
+        model: The module that the loop calls.
+        recycles: The batch's key for the count. If a batch lacks it, forward calls are counted.
+        history: How many of the latest steps to keep.
+        warmup: How many of the first steps to leave out.
+        group: The ranks that `report` compares. The default is all of them.
     """
 
     def __init__(
@@ -66,7 +70,11 @@ class Monitor:
         self._in_backward = False
 
     def watch(self, loader: Iterable[Any]) -> "Watched":
-        """Returns the loader's batches. A step lasts from one request for a batch to the next."""
+        """Returns the loader's batches. A step lasts from one request for a batch to the next.
+
+        Args:
+            loader: Any iterable of batches.
+        """
         return (_WatchedWithState if hasattr(loader, "state_dict") else Watched)(self, loader)
 
     def report(self) -> StepReport:

@@ -21,7 +21,12 @@ _NOTABLE = 0.05
 
 
 class StepReport:
-    """The same on every rank. It covers the recent steps that all ranks have recorded."""
+    """What `Monitor.report` returns. It is the same on every rank, and prints as a table.
+
+    Args:
+        rows: Each rank's recorded steps. The report covers those that all ranks have.
+        warmup: How many of the first steps to leave out.
+    """
 
     def __init__(self, rows: dict[int, Matrix], warmup: int) -> None:
         common = functools.reduce(np.intersect1d, [each["number"] for each in rows.values()])
@@ -108,7 +113,11 @@ class StepReport:
         )
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Saves a timeline of the last steps for each rank. It needs matplotlib."""
+        """Saves a timeline of the last steps for each rank. It needs matplotlib.
+
+        Args:
+            path: The image to write. Its suffix chooses the format.
+        """
         try:
             from ddpsync.diagnosis.plot import save_timeline
         except ImportError as error:

@@ -172,7 +172,13 @@ class Cached:
 def test_ranks_and_workers_share_one_copy(process, method):
     cache = SharedCache(f"shared under {method} {process.device.type}", max_bytes=1 << 20)
     makers = joined(
-        everyone(indices_of(Loader(Cached(cache), num_workers=1, multiprocessing_context=method)))
+        everyone(
+            indices_of(
+                Loader(
+                    Cached(cache), num_workers=1, multiprocessing_context=method, check_data=False
+                )
+            )
+        )
     )
     assert sorted(cache.get(index, never) for index in range(8)) == sorted(makers)
     assert sorted(

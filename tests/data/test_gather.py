@@ -1,9 +1,11 @@
+import functools
 import itertools
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.rnn import pad_sequence
 
 from ddpsync import Loader
 from tests.helpers import (
@@ -88,3 +90,42 @@ def test_arrays_of_text_and_with_masks(process):
     assert loader.gather(np.ma.masked_equal(seen, 2)).tolist() == [0, 1, None, 3]
     with refused("can be pickled"):
         loader.gather([lambda: 0] * 2)
+
+
+def in_place(samples):
+    samples.sort(key=lambda sample: -len(sample["tokens"]))
+    return {"lengths": torch.tensor([len(sample["tokens"]) for sample in samples])}
+
+
+def padded(samples, batch_first=True, sorts=True):
+    samples = sorted(samples, key=lambda sample: -len(sample["tokens"]) * sorts)
+    tokens = pad_sequence([sample["tokens"] for sample in samples], batch_first)
+    return {"tokens": tokens, "lengths": (tokens > 0).sum(int(batch_first))}
+
+
+def as_list(samples):
+    samples = sorted(samples, key=lambda sample: -len(sample["tokens"]))
+    return {
+        "names": [each["name"] for each in samples],
+        "lengths": in_place(samples)["lengths"] + 0.0,
+    }
+
+
+@pytest.mark.parametrize(
+    "collate_fn",
+    [
+        in_place,
+        padded,
+        as_list,
+        functools.partial(padded, batch_first=False),
+        functools.partial(padded, sorts=False),
+    ],
+)
+def test_rows_that_collate_fn_has_sorted(process, collate_fn):
+    lengths = [3, 9, 1, 7, 7, 2, 8, 5, 5, 4, 6]
+    dataset = [
+        {"name": f"chain {index}", "tokens": torch.full((length,), index + 1)}
+        for index, length in enumerate(lengths)
+    ]
+    loader = Loader(dataset, 4, collate_fn=collate_fn, training=False)
+    assert loader.gather(indices_of(batch["lengths"] for batch in loader)) == lengths

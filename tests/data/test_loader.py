@@ -392,3 +392,25 @@ def test_errors_arrive_with_their_traceback(workers):
     assert "divide_by_zero" in str(caught.getrepr())
     with refused("StopIteration"):
         list(Loader(range(2), num_workers=workers, collate_fn=stop))
+
+
+def test_it_has_the_attributes_of_a_data_loader(process):
+    loader = Loader[int](range(9), 2, drop_last=False)
+    assert (len(loader.sampler), len(loader.batch_sampler), len(iter(loader))) == (5, 3, 3)
+    assert (loader.collate_fn, loader.drop_last, loader.timeout) == (default_collate, False, 0)
+    loader.collate_fn, loader.num_workers = lambda samples: get_worker_info().id, 1
+    assert list(loader) == [0] * 3
+    for name in ("dataset", "batch_size", "sampler", "drop_last", "spec"):
+        with pytest.raises(ValueError, match=f"{name} cannot be set"):
+            setattr(loader, name, None)
+
+
+@pytest.mark.filterwarnings("ignore:Got pickle error")
+def test_a_spec_that_cannot_reach_its_workers():
+    with refused("spec cannot reach workers.*top level"):
+        list(Loader(range(2), num_workers=1, spec=STEP_SPEC, multiprocessing_context="forkserver"))
+
+
+def test_an_empty_evaluation_has_no_batches(process):
+    loader = Loader([], training=False)
+    assert (len(loader), list(loader), loader.gather([])) == (0, [], [])

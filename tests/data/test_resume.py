@@ -1,11 +1,13 @@
 import io
 import itertools
 import pickle
+import random
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import RandomSampler
 
 from ddpsync import Loader
 from tests.helpers import (
@@ -17,6 +19,7 @@ from tests.helpers import (
     indices_of,
     joined,
     refused,
+    seed_everything,
 )
 
 ORDERS = {
@@ -24,12 +27,13 @@ ORDERS = {
     "cost": lambda: {"shuffle": True, "batch_size": 2, "cost": list(range(61))},
     "in place": lambda: {"batch_sampler": InPlaceBuckets(61)},
 }
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+FIXTURE_2 = torch.load(FIXTURES / "loader_state_2.pt", weights_only=True)
 each_order = pytest.mark.parametrize("order", ORDERS)
 
 
 def build(order, **options):
-    torch.manual_seed(0)
-    return Loader(Noisy(61), spec=STEP_SPEC, **ORDERS[order]() | options)
+    return Loader(Noisy(61), spec=STEP_SPEC, seed=0, **ORDERS[order]() | options)
 
 
 def take(loader, count=None):
@@ -37,6 +41,24 @@ def take(loader, count=None):
         (batch["index"].tolist(), batch["step"], batch["noise"].tolist())
         for batch in itertools.islice(loader, count)
     ]
+
+
+class NoisyStream(torch.utils.data.IterableDataset):
+    def __init__(self, length):
+        self.length = length
+
+    def __iter__(self):
+        return (Noisy(0)[index] for index in torch.randperm(self.length).tolist())
+
+
+def format_1_arguments(order, rank):
+    """As they were when the fixture was made."""
+    return {
+        "shuffle": {"dataset": Noisy(61), "shuffle": True, "batch_size": 4},
+        "in place": {"dataset": Noisy(61), "batch_sampler": InPlaceBuckets(61)},
+        "own shards": {"dataset": Noisy(61), "sampler": range(rank, 20, 2), "shard": False},
+        "stream": {"dataset": NoisyStream(9 + 3 * rank), "num_workers": 1},
+    }[order]
 
 
 def saved(loader):
@@ -153,9 +175,7 @@ def test_the_state_of_the_built_in_shuffle_is_small():
 
 @pytest.mark.parametrize("order", ["shuffle", "in place"])
 def test_states_of_format_1_still_open(order):
-    fixture = torch.load(
-        Path(__file__).parent.parent / "fixtures" / "loader_state_1.pt", weights_only=True
-    )[order]
+    fixture = torch.load(FIXTURES / "loader_state_1.pt", weights_only=True)[order]
     assert [
         [indices, step] for indices, step, _ in take(resumed(fixture["state"], order))
     ] == fixture["rest"]
@@ -183,3 +203,190 @@ def test_short_epochs_cover_a_shuffling_sampler():
     )
     first, second = ([index for _ in range(4) for index in indices_of(loader)] for _ in range(2))
     assert sorted(first) == sorted(second) == list(range(40)) and first != second
+
+
+@pytest.mark.parametrize("order", FIXTURE_2)
+def test_states_of_format_2_still_open(order):
+    torch.manual_seed(99)
+    loader = Loader(Noisy(61), spec=STEP_SPEC, **ORDERS[order]())
+    loader.load_state_dict(FIXTURE_2[order]["state"])
+    assert [list(row) for row in take(loader)] == FIXTURE_2[order]["rest"]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("order", ["shuffle", "in place", "own shards", "stream"])
+def test_format_1_finishes_its_epoch_with_the_same_batches_and_noise(process, order):
+    fixture = torch.load(FIXTURES / "loader_state_1_on_two_ranks.pt", weights_only=True)[order]
+    state, seen = fixture["state"], []
+    for count in (2, None):  # the state is saved again on the way
+        torch.manual_seed(0)
+        loader = Loader(spec=STEP_SPEC, **format_1_arguments(order, process.rank))
+        loader.load_state_dict(state)
+        seen += take(loader, count)
+        state = saved(loader)
+    assert [list(row) for row in seen] == fixture["rest"][process.rank]
+
+
+class Rerolled:
+    """Each epoch picks other items, by a global generator."""
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+    def reroll(self):
+        self.items = random.sample(range(10**6), 40)
+
+
+class Rerolling:
+    def __init__(self, dataset, moment):
+        self.dataset, self.moment = dataset, moment
+
+    def set_epoch(self, epoch):
+        if self.moment == "set_epoch":
+            self.dataset.reroll()
+
+    def __iter__(self):
+        if self.moment == "iter":
+            self.dataset.reroll()
+        return iter(range(40))
+
+
+class Counting(Rerolled):
+    """Its items depend on all the epochs before."""
+
+    items = range(40)
+
+    def set_epoch(self, epoch):
+        self.items = range(self.items.stop, self.items.stop + 40)
+
+    def state_dict(self):
+        return {"first": self.items.start}
+
+    def load_state_dict(self, state):
+        self.items = range(state["first"], state["first"] + 40)
+
+
+class OwnGenerator:
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.generator.sample(range(40), 40))
+
+    def state_dict(self):
+        return {"generator": self.generator.getstate()}
+
+    def load_state_dict(self, state):
+        self.generator.setstate(state["generator"])
+
+
+class KnowsItsPlace:
+    """Resumes by itself, as torchdata's samplers do."""
+
+    place = first = 0
+
+    def __iter__(self):
+        first, self.first = self.first, 0
+        for self.place in range(first + 1, 41):
+            yield self.place - 1
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.first = self.place = state["place"]
+
+
+class Picking(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (random.randrange(10**6) for _ in range(20))
+
+
+def rerolling(moment):
+    dataset = Rerolled()
+    return {"dataset": dataset, "sampler": Rerolling(dataset, moment)}
+
+
+WITH_STATE = {
+    "reroll in set_epoch": lambda: rerolling("set_epoch"),
+    "reroll in __iter__": lambda: rerolling("iter"),
+    "a dataset's state": lambda: {"dataset": Counting(), "num_workers": 1},
+    "a sampler's state": lambda: {"dataset": range(40), "sampler": OwnGenerator()},
+    "a sampler's place": lambda: {"dataset": range(40), "sampler": KnowsItsPlace()},
+    "generator=": lambda: {
+        "dataset": range(40),
+        "sampler": RandomSampler(range(40), generator=torch.Generator().manual_seed(1)),
+    },
+    "from_rank_zero": lambda: {
+        "dataset": range(40),
+        "sampler": RandomSampler(
+            range(40), generator=torch.Generator().manual_seed(random.getrandbits(31))
+        ),
+        "from_rank_zero": True,
+    },
+    "a stream that picks": lambda: {"dataset": Picking()},
+    "the same in a worker": lambda: {"dataset": Picking(), "num_workers": 1},
+}
+
+
+@pytest.mark.parametrize("name", WITH_STATE)
+@pytest.mark.parametrize("done", [3, 10])
+def test_a_state_holds_all_that_a_resume_needs(process, name, done):
+    seed_everything(process.rank)
+    loader = Loader(batch_size=2, **WITH_STATE[name]())
+    indices_of(loader)
+    batches = iter(loader)
+    list(itertools.islice(batches, done))
+    state = everyone(saved(loader))[0]
+    expected = indices_of([*batches, *loader, *loader])
+
+    seed_everything(7 + 3 * process.rank)
+    loader = Loader(batch_size=2, **WITH_STATE[name]())
+    loader.load_state_dict(state)
+    seen = []
+    while len(seen) < len(expected):
+        seen += [index for batch in loader for index in batch.tolist()]
+    assert seen == expected
+
+
+def test_own_data_stays_on_its_rank_when_the_batch_size_changes(process):
+    def fresh(size, **options):
+        own = range(100 * process.rank, 100 * process.rank + 24)
+        return Loader(own, size, shuffle=True, shard=False, **options)
+
+    loader, smaller = fresh(4), fresh(2)
+    seen = indices_of(itertools.islice(loader, 2))
+    smaller.load_state_dict(state := everyone(saved(loader))[0])
+    assert sorted(seen + indices_of(smaller)) == list(loader.dataset)
+    alone = fresh(4, group=dist.new_subgroups(1)[0])
+    alone.load_state_dict(state)
+    with refused("cannot be finished on 1.*set_epoch"):
+        list(alone)
+
+
+def test_drop_last_holds_after_the_batch_size_changes():
+    loader, larger = (Loader(range(40), size, drop_last=True) for size in (4, 5))
+    next(iter(loader))
+    larger.load_state_dict(saved(loader))
+    assert [len(batch) for batch in larger] == [5] * 7
+
+
+@pytest.mark.ranks(2, backends=["gloo"])
+@pytest.mark.parametrize(
+    "name", ["reroll in set_epoch", "a sampler's state", "a stream that picks"]
+)
+@pytest.mark.parametrize("done", [0, 3, 10])
+def test_torch_distributed_checkpoint(process, tmp_path, name, done):
+    import torch.distributed.checkpoint as checkpoint
+
+    seed_everything(process.rank)
+    loader, fresh = (Loader(batch_size=2, seed=0, **WITH_STATE[name]()) for _ in range(2))
+    batches = iter(loader)
+    list(itertools.islice(batches, done))
+    checkpoint.save({"loader": loader}, checkpoint_id=tmp_path)
+    checkpoint.load({"loader": fresh}, checkpoint_id=tmp_path)
+    expected = [batch.tolist() for batch in itertools.chain(batches, loader)][:10]
+    assert [batch.tolist() for batch in itertools.chain(fresh, fresh)][:10] == expected

@@ -1,7 +1,6 @@
 """A real Trainer on two ranks."""
 
 import collections
-import warnings
 
 import pytest
 import torch
@@ -18,11 +17,7 @@ from tests.helpers import (
     is_unanimous,
     joined,
 )
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    lightning = pytest.importorskip("lightning")
-    pytest.importorskip("lightning.fabric.plugins.environments")
+from tests.integrations.lightning_package import environments, lightning
 
 STEPPED = Spec({COUNT: Uniform(0, 3), "step": lambda rng, step: step})
 
@@ -82,7 +77,7 @@ def fit(process, module, checkpoint=None, **options):
         if process.device.type == "cpu"
         else {"accelerator": "cuda", "devices": [process.device.index], "num_nodes": 2}
     )
-    strategy = lightning.pytorch.strategies.DDPStrategy(
+    strategy = lightning.strategies.DDPStrategy(
         cluster_environment=OneRankANode(process) if "num_nodes" in place else None
     )
     trainer = lightning.Trainer(strategy=strategy, **place, **defaults | options)
@@ -90,7 +85,7 @@ def fit(process, module, checkpoint=None, **options):
     return module
 
 
-class OneRankANode(lightning.fabric.plugins.environments.LightningEnvironment):
+class OneRankANode(environments.LightningEnvironment):
     """Lets two ranks share one GPU."""
 
     def __init__(self, process):
@@ -106,7 +101,7 @@ class OneRankANode(lightning.fabric.plugins.environments.LightningEnvironment):
 
 def checkpoints(folder):
     """One after each step, and one after each epoch."""
-    save = lightning.pytorch.callbacks.ModelCheckpoint
+    save = lightning.callbacks.ModelCheckpoint
     return [
         save(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
         save(folder, "end-{epoch}", save_top_k=-1),

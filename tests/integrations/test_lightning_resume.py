@@ -1,7 +1,6 @@
 """Resuming a Trainer from every checkpoint gives the rest of the uninterrupted run."""
 
 import logging
-import warnings
 
 import pytest
 import torch
@@ -9,10 +8,7 @@ import torch
 import ddpsync
 from ddpsync import Loader, Spec
 from tests.helpers import everyone, joined
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    lightning = pytest.importorskip("lightning")
+from tests.integrations.lightning_package import lightning
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -90,7 +86,7 @@ class SaveEverywhere(lightning.Callback):
 
 
 def fit(module, folder, checkpoint=None, **options):
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.getLogger(lightning.__name__).setLevel(logging.ERROR)
     lightning.Trainer(
         accelerator="cpu",
         logger=False,
@@ -230,6 +226,40 @@ def test_a_look_at_one_batch_changes_nothing(tmp_path, kind, hook):
     for checkpoint in tmp_path.glob("*=[1-5].ckpt"):
         rest = fit(peeking(build), None, checkpoint, **options)
         assert rest.batches == whole[step_of(checkpoint) :], checkpoint.name
+
+
+@pytest.mark.parametrize("kind", ["varying", "stream"])
+def test_a_checkpoint_after_an_error_repeats_the_failed_batch(tmp_path, kind):
+    class Failing(Module):
+        def training_step(self, batch, batch_idx):
+            assert self.global_step != 5
+            return super().training_step(batch, batch_idx)
+
+    build, saving = LOADERS[kind][0], lightning.callbacks.OnExceptionCheckpoint(tmp_path)
+    with pytest.raises(AssertionError):
+        lightning.Trainer(
+            accelerator="cpu", logger=False, callbacks=saving, default_root_dir=tmp_path
+        ).fit(Failing(build))
+    rest = fit(Module(build), None, saving.ckpt_path, max_epochs=3)
+    assert rest.batches == fit(Module(build), None, max_epochs=3).batches[5:]
+
+
+@pytest.mark.parametrize("rebuild", [0, 1])
+def test_a_run_that_was_stopped_in_its_last_epoch_finishes_it(tmp_path, rebuild):
+    options = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": rebuild}
+    stopped = fit(Module(lambda: sampled(3)), None, max_steps=4, **options)
+    stopped.trainer.save_checkpoint(tmp_path / "last.ckpt")
+    rest = fit(Module(stopped.build), None, tmp_path / "last.ckpt", **options)
+    assert [row[3] for row in rest.batches] == [[101], [102]]
+
+
+def test_a_sampler_whose_length_is_an_underestimate_runs_whole():
+    class Estimating(Numbered):
+        def __len__(self):
+            return 1
+
+    module = fit(Module(lambda: Loader(range(999), sampler=Estimating(3))), None, max_epochs=2)
+    assert len(module.batches) == 6 and module.validations == [3, 6]
 
 
 def test_an_endless_wrapper():

@@ -1,0 +1,293 @@
+"""Peeks, caught errors, epochs that the user sets, and epochs that carry on."""
+
+import contextlib
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import (
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    WeightedRandomSampler,
+    get_worker_info,
+)
+
+from ddpsync import Broadcast, Loader, Spec
+from tests.helpers import STEP_SPEC, everyone, indices_of, joined, refused
+
+KINDS = [{}, {"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}]
+each_kind = pytest.mark.parametrize("options", KINDS)
+
+
+class Stream(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        worker = get_worker_info()
+        return iter(self.items[worker.id :: worker.num_workers] if worker else self.items)
+
+
+def build(is_stream, **options):
+    return Loader(
+        Stream(range(12)) if is_stream else range(12), shuffle=not is_stream, seed=0, **options
+    )
+
+
+@each_kind
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize("at", [0, 1, 5, 11])
+def test_a_peek_in_a_pass_changes_nothing(options, is_stream, at):
+    if at == 0 and is_stream and "persistent_workers" in options:
+        pytest.skip("a stream's persistent workers serve one iterator")
+    reference, loader, seen = build(is_stream), build(is_stream, **options), []
+    for number, batch in enumerate(loader):
+        if number == at:
+            before = loader.state_dict()
+            next(iter(loader))
+            assert loader.state_dict() == before
+        seen.append(batch.item())
+    assert [seen, indices_of(loader)] == [indices_of(reference), indices_of(reference)]
+
+
+@each_kind
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_peek_before_a_pass_or_after_a_restore_is_undone(options, is_stream, is_kept):
+    expected, loader = indices_of(build(is_stream)), build(is_stream, **options)
+    for done in (0, 5):
+        peek = iter(loader)
+        assert next(peek).item() == expected[done]
+        peek = peek if is_kept else None
+        assert indices_of(itertools.islice(loader, 5)) == expected[done : done + 5]
+        loader.load_state_dict(loader.state_dict())
+
+
+def test_one_batch_after_another_are_different_batches():
+    loader = Loader(range(1000), shuffle=True, seed=0)
+    assert len({next(iter(loader)).item() for _ in range(20)}) >= 18
+    assert len({next(iter(loader)).item() for _ in itertools.islice(loader, 20)}) >= 18
+
+
+@pytest.mark.ranks(1, 2)
+@each_kind
+def test_a_loader_zipped_with_itself_is_not_paired(process, options):
+    loader = Loader(range(200), shuffle=True, **options)
+    pairs = [(one.item(), other.item()) for one, other in zip(loader, loader, strict=True)]
+    assert sum(one == other for one, other in pairs) < 10
+    for side in zip(*joined(everyone(pairs)), strict=True):
+        assert sorted(side) == list(range(200))
+
+
+def test_a_stream_zipped_with_itself_is_refused():
+    loader = build(is_stream=True)
+    with refused("Build a Loader for each"):
+        list(zip(loader, loader, strict=True))
+
+
+class Flaky:
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        if index == 7:
+            raise OSError("unreadable")
+        return {"index": index, "scale": 1.0}
+
+
+def catching(loader):
+    batches, seen = iter(loader), []
+    while True:
+        try:
+            seen.append(next(batches))
+        except OSError:
+            seen.append(None)
+        except StopIteration:
+            return seen
+
+
+@each_kind
+@pytest.mark.parametrize("properties", [{}, {"scale": Broadcast()}])
+def test_a_pass_goes_on_after_a_caught_error(process, options, properties):
+    spec = Spec({"step": lambda rng, step: step} | properties)
+    seen = catching(Loader(Flaky(), spec=spec, **options))
+    assert [batch and (batch["index"].item(), batch["step"]) for batch in seen] == [
+        None if index == 7 else (index, index // 2) for index in range(process.rank, 20, 2)
+    ]
+
+
+@each_kind
+def test_a_stream_goes_on_after_a_caught_error(process, options):
+    def collate(samples):
+        return Flaky()[samples[0]]["index"]
+
+    own = range(process.rank, 20, 2)
+    seen = catching(Loader(Stream(own), collate_fn=collate, **options))
+    assert seen == [None if index == 7 else index for index in own]
+
+
+def test_weights_that_are_set_after_len_are_used():
+    sampler = WeightedRandomSampler([1, 0], 5)
+    loader = Loader(range(2), sampler=sampler)
+    assert len(loader) == 5
+    loader.sampler.weights = torch.tensor([0.0, 1.0])
+    assert indices_of(loader) == [1] * 5
+
+
+class Epochs:
+    """Yields its epoch, which it keeps under `name`."""
+
+    def __init__(self, name):
+        self.name = name
+        setattr(self, name, 0)
+
+    def set_epoch(self, epoch):
+        setattr(self, self.name, epoch)
+
+    def __len__(self):
+        return 2
+
+    def __iter__(self):
+        return iter([getattr(self, self.name)] * 2)
+
+
+class EpochStream(Epochs, IterableDataset):
+    pass
+
+
+class EpochDataset(Epochs):
+    def __getitem__(self, index):
+        return getattr(self, self.name)
+
+
+def loader_around(kind, name, **options):
+    receiver = kind(name)
+    if kind is Epochs:
+        return Loader(range(99), sampler=receiver, **options), receiver
+    return Loader(receiver, **options), receiver
+
+
+each_receiver = pytest.mark.parametrize("kind", [Epochs, EpochStream, EpochDataset])
+
+
+@each_kind
+@each_receiver
+def test_set_epoch_arrives_in_workers_and_after_a_resume(kind, options):
+    loader, other = (loader_around(kind, "number", **options)[0] for _ in range(2))
+    assert [set(indices_of(loader)) for _ in range(2)] == [{0}, {1}]
+    next(iter(loader))
+    other.load_state_dict(loader.state_dict())
+    assert [set(indices_of(other)) for _ in range(2)] == [{2}, {3}]
+
+
+@each_receiver
+@pytest.mark.parametrize("name", ["epoch", "number"])
+def test_an_epoch_that_the_user_sets_directly_stands(kind, name):
+    loader, receiver = loader_around(kind, name)
+    for epoch in (37, 38, 5):
+        receiver.set_epoch(epoch)
+        assert indices_of(loader) == [epoch] * 2
+
+
+def test_a_warm_start_before_the_loader_is_built_goes_on():
+    sampler = DistributedSampler(range(9), 1, 0)
+    sampler.set_epoch(37)
+    expected = list(sampler)
+    loader = Loader(range(9), sampler=sampler)
+    assert indices_of(loader) == expected
+    assert indices_of(loader) != expected and sampler.epoch == 38
+
+
+class Endless:
+    def __iter__(self):
+        generator = np.random.default_rng(0)
+        while True:
+            yield from generator.permutation(120)
+
+
+CARRYING_ON = {
+    "endless": lambda own: {"dataset": range(120), "sampler": Endless()},
+    "generator=": lambda own: {
+        "dataset": range(120),
+        "sampler": RandomSampler(range(120), generator=torch.Generator().manual_seed(0)),
+    },
+    "global": lambda own: {"dataset": range(120), "sampler": RandomSampler(range(120))},
+    "by epoch": lambda own: {
+        "dataset": range(120),
+        "sampler": DistributedSampler(range(120), 1, 0),
+    },
+    "stream": lambda own: {"dataset": Stream(own)},
+    "stream with workers": lambda own: {"dataset": Stream(own), "num_workers": 2},
+}
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("name", CARRYING_ON)
+def test_short_epochs_carry_on_through_resumes_and_rebuilds(process, name):
+    def fresh():
+        own = range(process.rank, 120, process.world_size)
+        return Loader(**CARRYING_ON[name](own), steps_per_epoch=24 // process.world_size, seed=3)
+
+    loader, states, epochs = fresh(), [], []
+    for _ in range(10):
+        epochs.append([])
+        for number, batch in enumerate(loader):
+            epochs[-1].append(batch.item())
+            states += [loader.state_dict()] if number == 2 else []
+    for half in (epochs[:5], epochs[5:]):
+        assert sorted(joined(everyone(joined(half)))) == list(range(120))
+    for epoch in (3, 6):
+        resumed, rebuilt = fresh(), fresh()
+        resumed.load_state_dict(states[epoch])
+        rebuilt.set_epoch(epoch)
+        assert [indices_of(resumed) for _ in range(3)] == [
+            epochs[epoch][3:],
+            *epochs[epoch + 1 :][:2],
+        ]
+        assert indices_of(rebuilt) == epochs[epoch]
+
+
+def test_the_steps_of_a_stream_that_carries_on():
+    loader = Loader(Stream([{}] * 5), spec=STEP_SPEC, steps_per_epoch=3)
+    assert [batch["step"] for _ in range(4) for batch in loader] == list(range(12))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sampler": itertools.count()},
+        {"batch_sampler": itertools.repeat([0] * 64)},
+        {"sampler": RandomSampler(range(9), True, 10**10)},
+    ],
+)
+def test_an_endless_sampler_is_refused(options):
+    with refused("steps_per_epoch="):
+        next(iter(Loader(range(9), **options)))
+
+
+@pytest.mark.parametrize("options", [{}, {"sampler": range(10**12)}])
+def test_a_short_epoch_of_a_huge_dataset(options):
+    loader = Loader(range(10**12), steps_per_epoch=10, **options)
+    assert indices_of([*loader, *loader]) == list(range(20))
+
+
+class Unseeded(Stream):
+    def __iter__(self):
+        return ({"key": key, "shard": 0} for key in random.Random().sample(self.items, 1000))
+
+
+class Augmented(Stream):
+    def __iter__(self):
+        return ({"key": key, "image": random.Random().random()} for key in self.items)
+
+
+@pytest.mark.parametrize("kind", [Unseeded, Augmented])
+def test_a_stream_resumes_only_if_it_repeats_its_order(process, kind):
+    loader, other = (Loader(kind(range(process.rank, 2000, 2)), 10) for _ in range(2))
+    list(itertools.islice(loader, 30))
+    other.load_state_dict(loader.state_dict())
+    with refused("Seed its shuffle") if kind is Unseeded else contextlib.nullcontext():
+        assert len(list(other)) == 70
