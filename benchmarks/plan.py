@@ -1,12 +1,20 @@
 """Planning an epoch, and balancing its steps."""
 
+import contextlib
+import itertools
+import random
+import resource
+import time
 import tracemalloc
 
 import numpy as np
+import torch
+from torch.utils import data
 from torch.utils.data import DistributedSampler
 
+import ddpsync
 from benchmarks import workloads
-from benchmarks.tools import duration, race, table
+from benchmarks.tools import duration, on_ranks, race, table
 from ddpsync.core.seeds import permutation
 from ddpsync.data.plan import Layout, Recipe, Tail
 
@@ -36,6 +44,78 @@ def planning_row(samples, ranks):
     }
 
 
+class Endless:
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __iter__(self):
+        while True:
+            yield self.draw()
+
+
+MILLION = 10**6
+SAMPLERS = {
+    "`RandomSampler`": (10 * MILLION, lambda count: data.RandomSampler(range(count))),
+    "`WeightedRandomSampler`": (
+        10 * MILLION,
+        lambda count: data.WeightedRandomSampler(torch.ones(count), count),
+    ),
+    "`SubsetRandomSampler` of a tensor": (
+        2 * MILLION,
+        lambda count: data.SubsetRandomSampler(torch.arange(count)),
+    ),
+    "a `range`": (10 * MILLION, range),
+}
+ENDLESS = {
+    "`itertools.count()`": (1000, lambda _: itertools.count()),
+    "`random.randrange`": (1000, lambda count: Endless(lambda: random.randrange(count))),
+    "the same on a large dataset": (
+        10 * MILLION,
+        lambda count: Endless(lambda: random.randrange(count)),
+    ),
+    "`torch.randint`": (1000, lambda count: Endless(lambda: torch.randint(count, ()).item())),
+    "`RandomSampler(num_samples=10**10)`": (
+        1000,
+        lambda count: data.RandomSampler(range(count), True, 10**10),
+    ),
+}
+
+
+def first_batch(process, name, is_ours):
+    """The seconds until the first batch or a refusal, and the bytes that peak memory grew by."""
+    count, build = (SAMPLERS | ENDLESS)[name]
+    loader = (ddpsync.Loader if is_ours else data.DataLoader)(range(count), sampler=build(count))
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    with contextlib.suppress(ddpsync.DdpsyncError) if name in ENDLESS else contextlib.nullcontext():
+        next(iter(loader))
+    seconds = time.perf_counter() - start
+    return seconds, 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+
+
+def sampler_row(name):
+    (seconds, ours), (_, theirs) = (
+        on_ranks(1, first_batch, name, each)[0] for each in (True, False)
+    )
+    count = SAMPLERS[name][0]
+    return {
+        "sampler": name,
+        "samples": f"{count:,}",
+        "ddpsync": f"{duration(seconds)}, {ours / 2**20:.0f} MiB",
+        "`DataLoader`": f"{theirs / 2**20:.0f} MiB",
+        "more bytes a sample": f"{(ours - theirs) / count:.1f}",
+    }
+
+
+def endless_row(name):
+    ((seconds, grown),) = on_ranks(1, first_batch, name, True)
+    return {
+        "sampler": name,
+        "dataset": f"{ENDLESS[name][0]:,}",
+        "refused after": duration(seconds),
+        "memory": f"{grown / 2**20:.0f} MiB",
+    }
+
+
 def balance_row(ranks):
     costs = workloads.scope_lengths() ** 2.0
     ratios = {"`cost=`": [], "random": [], "sorted in groups of 50": []}
@@ -56,4 +136,6 @@ def balance_row(ranks):
 def main():
     sizes = [(1_000_000, 8), (10_000_000, 8), (10_000_000, 1024)]
     table("A shuffled plan on one rank, with its hash", (planning_row(*size) for size in sizes))
+    table("The first batch of a sampler's epoch", map(sampler_row, SAMPLERS))
+    table("An endless sampler without `steps_per_epoch=`", map(endless_row, ENDLESS))
     table("Slowest rank over mean: SCOPe lengths, cost L², batch 1", map(balance_row, (8, 64)))

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import pin_memory as _pin_memory
+from torch.utils.data.datapipes import datapipe
 
 collate = _collate.collate
 collate_functions = _collate.default_collate_fn_map
@@ -23,6 +24,14 @@ def collectives_so_far() -> int:
     """How many collectives this rank has started on the default group."""
     group: Any = dist.group.WORLD
     return int(group._get_sequence_number_for_group())
+
+
+def picklable_pipe(dataset: Any) -> Any:
+    """Wraps a DataPipe as `DataLoader` does, so that dill can take its lambdas to a worker."""
+    if isinstance(dataset, datapipe.IterDataPipe):
+        return datapipe._IterDataPipeSerializationWrapper(dataset)
+    is_pipe = isinstance(dataset, datapipe.MapDataPipe)
+    return datapipe._MapDataPipeSerializationWrapper(dataset) if is_pipe else dataset
 
 
 def default_store() -> Any:

@@ -173,10 +173,14 @@ class InPlaceBuckets:
 
 def child_environment(**extra):
     """For a script that imports ddpsync from where the tests do."""
-    paths = [str(Path(ddpsync.__file__).parent.parent), str(ROOT)]
+    paths = [str(Path(ddpsync.__file__).parent.parent), str(ROOT), os.environ.get("PYTHONPATH")]
     return (
         os.environ
-        | {"PYTHONPATH": os.pathsep.join(paths), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        | {
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+        }
         | extra
     )
 

@@ -1,7 +1,6 @@
 """The iterator over a loader: it starts an epoch, hands over its batches and reports each."""
 
 import abc
-import dataclasses
 import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -78,8 +77,8 @@ class Pass(Iterator[Any]):
 
         received = self._receive() if self._has_more() else None
         if received is None:
-            self._record(self._progress.done, is_end=True)
             self.is_exhausted = True
+            self._record(self._progress.done, is_end=True)
             raise StopIteration
         header, batch, info, place = received
         self._record(info.number + 1, is_end=info.number + 1 == self.length)
@@ -98,8 +97,7 @@ class Pass(Iterator[Any]):
         self.is_exhausted = True  # unless it starts: a loop that catches errors must not spin
         self._device = None if context.device is None else as_device(context.device)
         self._ranks = context.ranks()
-        if (chosen := context.sampling.chosen_epoch()) is not None:
-            position.request(chosen)
+        position.suggest(context.sampling.chosen_epoch())
         progress, is_nested = position.upcoming(), position.is_nested
         seeds, kept_seed = agree(context, progress, self._ranks)
         self.admitted_at = position.admit(seeds)
@@ -169,10 +167,9 @@ class Pass(Iterator[Any]):
         context, workers = self._context, self._context.workers
         if context.worker_options["persistent_workers"] and is_beside_another:
             workers = Workers(context.worker_options | {"persistent_workers": False})
-        fetcher = dataclasses.replace(context.fetcher, epoch=context.sampling.dataset_epoch)
         device: torch.device | None = None if self._loading.syncs_later else self._device
         try:
-            return workers.start(fetcher, tasks, seed, device)
+            return workers.start(context.fetcher, tasks, seed, device)
         except UNPICKLABLE:
             _require_picklable(self._settings.spec)
             raise

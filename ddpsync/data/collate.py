@@ -18,6 +18,8 @@ def collate_lazily(samples: Any, stacks: list[_C.Deferred]) -> Any:
     functions = _torch_private.collate_functions
 
     def stack_later(tensors: Any, *, collate_fn_map: Any) -> Any:
+        if tensors[0].is_nested or tensors[0].layout is not torch.strided:
+            return functions[torch.Tensor](tensors, collate_fn_map=collate_fn_map)  # it explains
         if (stack := _C.defer_stack(tensors)) is None:
             return torch.stack(tensors)
         stacks.append(stack)

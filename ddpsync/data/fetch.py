@@ -23,6 +23,7 @@ from ddpsync.core.trimming import apply_properties, rebuild
 from ddpsync.data import seeding
 from ddpsync.data.collate import collate_lazily, row_order
 from ddpsync.data.data_check import FIRST_SAMPLES, summarize
+from ddpsync.data.epochs import EpochReceiver
 from ddpsync.data.fingerprint import digest, readable_arrays
 from ddpsync.data.transport import Slabs
 from ddpsync.errors import DdpsyncError
@@ -86,7 +87,7 @@ class Fetcher(Dataset[Any]):
     spec: Spec | None
     training: bool
     tracks_rows: bool
-    epoch: tuple[int, int] | None = None  # that the dataset is in
+    receivers: list[EpochReceiver]  # the dataset, if it has `set_epoch`
     slabs: Slabs | None = None  # set if there are workers
     device: torch.device | None = None  # set only if there are none
 
@@ -141,11 +142,12 @@ class Fetcher(Dataset[Any]):
         return error
 
     def _build(self, task: Task, header: Header) -> Any:
-        if task.epoch is not None and task.epoch != self.epoch:
-            self.epoch = task.epoch
-            with seeding.globals_restored():
-                seeding.seed_globals(task.epoch[1])
-                self.dataset.set_epoch(task.epoch[0])
+        for receiver in self.receivers:
+            # A persistent worker is behind, or another loader has moved the dataset.
+            if task.epoch and not receiver.is_in(task.epoch[0]):
+                with seeding.globals_restored():
+                    seeding.seed_globals(task.epoch[1])
+                    receiver.send(task.epoch[0])
         if task.seed is not None:
             seeding.seed_globals(task.seed ^ (self._seed_of_init if task.mixes_seed else 0))
         if task.indices is None:

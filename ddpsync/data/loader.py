@@ -10,6 +10,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, graph_settings
 from typing_extensions import TypeVar
 
+from ddpsync import _torch_private
 from ddpsync.core.arguments import Device, as_integer, as_seed
 from ddpsync.core.launch import launched_world_size
 from ddpsync.core.ranks import ALONE, Group
@@ -133,6 +134,7 @@ class Loader(Generic[Sample]):
     ) -> None:
         if isinstance(dataset, IterDataPipe):
             dataset, shuffle = graph_settings.apply_shuffle_settings(dataset, shuffle), None
+        dataset = _torch_private.picklable_pipe(dataset)
         _check_arguments(dataset, batch_size, shuffle, sampler, batch_sampler, cost, shard, spec)
         self._is_batched = batch_sampler is not None or batch_size is not None
         if batch_sampler is None and batch_size is not None:
@@ -268,8 +270,7 @@ class Loader(Generic[Sample]):
         context, (rank, world_size) = self._context(), self._place()
         if self.is_stream:
             return stream_length(context, world_size)
-        if (chosen := self._sampling.chosen_epoch()) is not None:
-            self.position.request(chosen)
+        self.position.suggest(self._sampling.chosen_epoch())
         return planner.length(context, self.position.upcoming(), world_size, rank)
 
     def __iter__(self) -> Iterator[Any]:
@@ -345,6 +346,7 @@ class Loader(Generic[Sample]):
             settings.spec,
             settings.training,
             tracks_rows=not settings.training or settings.tail in (Tail.PAD, Tail.LEAVE),
+            receivers=self._sampling.dataset_receivers,
         )
         return Context(
             settings=settings,

@@ -147,6 +147,11 @@ class Position:
             was_meant = self.progress and epoch == self.progress.epoch + 1
             self._before_peek = None if was_meant else before._replace(requested=epoch)
 
+    def suggest(self, epoch: int | None) -> None:
+        """The user has set this epoch on a sampler or dataset. A later one is a warm start."""
+        if epoch is not None and self.requested is None and epoch > self.upcoming().epoch:
+            self.request(epoch)
+
     def admit(self, seeds: Seeds) -> int:
         """A pass begins. What it records counts until the position is restored."""
         self.seeds = seeds
@@ -167,7 +172,9 @@ class Position:
             self._before_peek, self._follows_peek = None, False
             return
         before, is_nested = self._settled(), self.is_nested
-        is_peek = is_first and not progress.is_finished
+        # A framework reads on to the end of an epoch, or else asks for the next.
+        leaves_more = not (reader.is_exhausted if self._is_driven else progress.is_finished)
+        is_peek = is_first and leaves_more
         if is_first:
             self.nested_passes = self.nested_passes + 1 if is_nested else 0
         self._mark = _Mark(progress, weakref.ref(reader), None if is_first else before.requested)

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 
 from ddpsync.core.seeds import derive_seed
 from ddpsync.data.batches import Array, Batches, read_indices
-from ddpsync.data.epochs import EpochReceiver
+from ddpsync.data.epochs import receivers_among
 from ddpsync.data.plan import Recipe
 from ddpsync.data.position import OwnStates
 from ddpsync.data.seeding import (
@@ -63,8 +63,8 @@ class Sampling:
         self.sampler: Any = batch_sampler if self.yields_batches else sampler
         # The epoch that the dataset is in, and the seed under which workers are to follow it there.
         self.dataset_epoch: tuple[int, int] | None = None
-        self._dataset_receivers = _receivers([dataset])
-        self._sampler_receivers = _receivers(self.samplers())
+        self.dataset_receivers = receivers_among([dataset])
+        self._sampler_receivers = receivers_among(self.samplers())
         self._kept: tuple[Request, Order] | None = None
         self._cursor: _Cursor | None = None
 
@@ -102,21 +102,17 @@ class Sampling:
     # Epochs
 
     @property
-    def dataset_takes_epochs(self) -> bool:
-        return bool(self._dataset_receivers)
-
-    @property
     def changes_by_epoch(self) -> bool:
-        return bool(self._dataset_receivers or self._sampler_receivers)
+        return bool(self.dataset_receivers or self._sampler_receivers)
 
     def chosen_epoch(self) -> int | None:
         """The epoch that the user has given to a sampler or the dataset directly."""
-        epochs = (each.chosen_epoch() for each in self._sampler_receivers + self._dataset_receivers)
+        epochs = (each.chosen_epoch() for each in self._sampler_receivers + self.dataset_receivers)
         return next((epoch for epoch in epochs if epoch is not None), None)
 
     def accept_changes(self, of_dataset: bool = True) -> None:
         """Forgets that the user has chosen an epoch."""
-        for receiver in self._sampler_receivers + (self._dataset_receivers if of_dataset else []):
+        for receiver in self._sampler_receivers + (self.dataset_receivers if of_dataset else []):
             receiver.accept_changes()
 
     def start_epoch(self, request: Request) -> None:
@@ -126,13 +122,13 @@ class Sampling:
 
     def _send_epoch(self, request: Request) -> None:
         """It leaves the global generators as the sampler is to find them."""
-        for receiver in self._dataset_receivers if request.epoch is not None else ():
+        for receiver in self.dataset_receivers if request.epoch is not None else ():
             seed_globals(seed := derive_seed(request.seed, "dataset", request.variation))
-            epoch = receiver.send(request.epoch or 0)
+            epoch = receiver.offer(request.epoch or 0)
             self.dataset_epoch = None if epoch is None else (epoch, seed)
         seed_globals(derive_seed(request.seed, "sampler", request.variation))
         for receiver in self._sampler_receivers if request.epoch is not None else ():
-            receiver.send(request.epoch or 0)
+            receiver.offer(request.epoch or 0)
 
     # Their own states
 
@@ -283,7 +279,7 @@ class Sampling:
                     receiver.accept_changes()
                     with globals_restored():
                         seed_globals(derive_seed(cursor.seed, "sampler", earlier))
-                        receiver.send(earlier)
+                        receiver.offer(earlier)
                 collections.deque(itertools.islice(cursor.items, count), maxlen=0)
             cursor.offset += count
         for receiver in receivers:
@@ -313,10 +309,6 @@ def _rounds(sampler: Any, seed: int, first: int) -> Iterator[Any]:
             yield item
         if empty_rounds == 2:
             return
-
-
-def _receivers(targets: list[Any]) -> list[EpochReceiver]:
-    return [EpochReceiver(each) for each in targets if callable(getattr(each, "set_epoch", None))]
 
 
 def _is_stateful(target: Any) -> bool:

@@ -149,7 +149,7 @@ class StreamPass(Pass):
         if progress.is_format_1:
             noise = derive_seed(progress.noise_seed or 0, "stream", rank)
             seed = derive_seed(progress.noise_seed or 0, rank)
-        steps = self.length if self._carries_on and context.sampling.dataset_takes_epochs else None
+        steps = self.length if self._carries_on and context.sampling.dataset_receivers else None
         task_for = functools.partial(
             _task,
             start,

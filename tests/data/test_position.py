@@ -192,6 +192,26 @@ def test_an_epoch_that_the_user_sets_directly_stands(kind, name):
         assert indices_of(loader) == [epoch] * 2
 
 
+@each_receiver
+@pytest.mark.parametrize("name", ["epoch", "number"])
+def test_what_an_earlier_loader_has_set_is_not_taken_for_the_users_choice(kind, name):
+    _, receiver = loader_around(kind, name)
+    for epoch in range(4):
+        loader = Loader(range(99), sampler=receiver) if kind is Epochs else Loader(receiver)
+        loader.set_epoch(epoch)
+        assert indices_of(loader) == [epoch] * 2
+
+
+def test_two_loaders_keep_their_own_epochs_on_one_dataset():
+    dataset = EpochDataset("epoch")
+    training, evaluation, seen = Loader(dataset), Loader(dataset, training=False), []
+    for _ in range(3):
+        for batch in training:
+            seen.append(batch.item())
+            indices_of(evaluation)
+    assert seen == [0, 0, 1, 1, 2, 2]
+
+
 def test_a_warm_start_before_the_loader_is_built_goes_on():
     sampler = DistributedSampler(range(9), 1, 0)
     sampler.set_epoch(37)

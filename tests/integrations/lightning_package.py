@@ -1,5 +1,6 @@
 """Lightning under the package name that DDPSYNC_LIGHTNING gives."""
 
+import importlib
 import os
 import warnings
 
@@ -9,5 +10,6 @@ PACKAGE = os.environ.get("DDPSYNC_LIGHTNING", "lightning.pytorch")
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
-    lightning = pytest.importorskip(PACKAGE)
-    environments = pytest.importorskip(f"{PACKAGE}.plugins.environments")
+    # A version that was asked for must not be skipped.
+    load = importlib.import_module if "DDPSYNC_LIGHTNING" in os.environ else pytest.importorskip
+    lightning, environments = load(PACKAGE), load(f"{PACKAGE}.plugins.environments")

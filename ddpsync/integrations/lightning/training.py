@@ -85,7 +85,8 @@ class Training:
                 continue
             if self._follows_an_epoch:
                 seeds = before.position.seeds if loader.settings.seed is None else None
-                loader.position.restore(last, seeds)
+                repeats = last and last.epoch == wanted and not self._resumes_in_epoch
+                loader.position.restore(None if repeats else last, seeds)
             loader.position.request(wanted)
         if has_read_ahead and not is_kept:
             iter(fetcher)
