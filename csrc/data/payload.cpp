@@ -118,7 +118,7 @@ py::object Payload::take(py::handle value) {
   }
   bytes += aligned(item->piece.bytes);
   untrimmed_bytes +=
-      item->source.tensor.defined() ? item->source.tensor.nbytes() : item->piece.bytes;
+      aligned(item->source.tensor.defined() ? item->source.tensor.nbytes() : item->piece.bytes);
   numbers_[value.ptr()] = items_.size();
   items_.push_back(std::move(*item));
   return py::int_(items_.size() - 1);
