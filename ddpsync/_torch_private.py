@@ -32,9 +32,10 @@ def set_worker_dataset(dataset: Any) -> None:
     object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
-def stop_workers(results: Any) -> None:
-    """Ends the workers of a `DataLoader`'s iterator, even if a traceback refers to it."""
+def stop_workers(results: Any) -> bool:
+    """Ends the workers of a `DataLoader`'s iterator, and returns whether all have ended."""
     results._shutdown_workers()
+    return not any(worker.is_alive() for worker in results._workers)
 
 
 def with_dataset(loader: DataLoader[Any], dataset: Any) -> DataLoader[Any]:
