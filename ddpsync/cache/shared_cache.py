@@ -7,17 +7,18 @@ import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import lmdb
 import torch.distributed as dist
 
 from ddpsync.cache.folders import join_folder
 from ddpsync.cache.keys import encode_key
-from ddpsync.cache.store import CacheStats, Store
 from ddpsync.core.arguments import as_integer
 from ddpsync.data.serialization import UNPICKLABLE, deserialize, serialize
 from ddpsync.errors import DdpsyncError
+
+if TYPE_CHECKING:
+    from ddpsync.cache.store import CacheStats, Store
 
 T = TypeVar("T")
 
@@ -66,7 +67,7 @@ class SharedCache:
         # What compute() returns may be its own data, and a miss should look like a hit.
         return deserialize(skeleton, payload.copy_pieces())  # type: ignore[no-any-return]
 
-    def stats(self) -> CacheStats:
+    def stats(self) -> "CacheStats":
         with _lock:
             return self._store().stats()
 
@@ -88,9 +89,13 @@ class SharedCache:
             and self._found_alone_by == os.getpid()
         )
 
-    def _store(self) -> Store:
+    def _store(self) -> "Store":
         if (store := _stores.get(self._folder)) and not self._has_met_other_ranks():
             return store
+        import lmdb  # only here, so that the rest of ddpsync runs from a checkout without it
+
+        from ddpsync.cache.store import Store
+
         try:
             if not Path(self._find_folder()).exists():  # unpickled after its job had ended
                 self._folder = None
@@ -115,7 +120,7 @@ def _needs_argument(compute: Callable[..., Any]) -> bool:
 
 
 _lock = threading.RLock()
-_stores: dict[str | None, Store] = {}
+_stores: dict[str | None, "Store"] = {}
 _caches: weakref.WeakSet[SharedCache] = weakref.WeakSet()
 
 
