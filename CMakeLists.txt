@@ -33,7 +33,8 @@ endif()
 set(core_sources csrc/core/broadcast.cpp csrc/core/channel.cpp csrc/core/cuts.cpp csrc/core/pack.cpp
                  csrc/core/tree.cpp csrc/core/trim.cpp csrc/data/payload.cpp csrc/data/records.cpp
                  csrc/data/transport.cpp csrc/binding.cpp)
-set(support_sources csrc/core/gpu.cpp csrc/core/host_memory.cpp csrc/core/random.cpp)
+set(support_sources csrc/core/gpu.cpp csrc/core/host_memory.cpp csrc/core/random.cpp
+                    csrc/core/upload.cpp)
 set_source_files_properties(${core_sources} PROPERTIES UNITY_GROUP core)
 set_source_files_properties(${support_sources} PROPERTIES UNITY_GROUP support)
 add_library(_C MODULE ${core_sources} ${support_sources}

@@ -28,39 +28,46 @@ struct Task {
   bool quads;  // a row is four adjacent cycles, which one load can fetch
 };
 
+// The kernel's one parameter, which may take 4 KiB. It goes by value, so a launch needs no table in
+// memory, and a CUDA graph can replay it.
 struct Launch {
-  std::vector<Task> tasks;
-  int64_t blocks = 0;
-};
-
-// Kernel parameters may take 4 KiB. Larger trees pass their tasks in device memory.
-struct InlineTasks {
-  static constexpr size_t kCapacity = 63;
+  static constexpr int kCapacity = 63;
   Task tasks[kCapacity];
-
-  DDPSYNC_DEVICE const Task& operator[](int index) const { return tasks[index]; }
+  int count;
+  uint32_t blocks;
 };
+static_assert(sizeof(Launch) <= 4096);
 
-inline Launch plan_launch(const std::vector<CopyJob>& jobs) {
-  Launch launch;
-  launch.tasks.reserve(jobs.size());
+inline Task task_for(const CopyJob& job, uint32_t first_block) {
+  const auto from = reinterpret_cast<int64_t>(job.from);
+  const int64_t offsets =
+      from | reinterpret_cast<int64_t>(job.to) | job.unit | job.row_stride | job.cycle_stride | 16;
+  const int64_t width = offsets & -offsets;
+  const bool quads = job.unit == width && width <= 8 && job.cycle_stride == width &&
+                     job.row_stride == 4 * width && job.cycles <= 4 && from % (4 * width) == 0 &&
+                     job.rows * job.row_stride <= job.readable;
+  return {job.from,
+          job.to,
+          job.rows * job.unit / width,
+          job.unit / width,
+          job.cycles,
+          job.row_stride / width,
+          job.cycle_stride / width,
+          first_block,
+          static_cast<uint8_t>(width),
+          quads};
+}
+
+inline std::vector<Launch> plan_launches(const std::vector<CopyJob>& jobs) {
+  std::vector<Launch> launches;
   for (const CopyJob& job : jobs) {
     if (job.bytes() == 0) continue;
-    const auto from = reinterpret_cast<int64_t>(job.from);
-    const int64_t offsets = from | reinterpret_cast<int64_t>(job.to) | job.unit | job.row_stride |
-                            job.cycle_stride | 16;
-    const int64_t width = offsets & -offsets;
-    const bool quads = job.unit == width && width <= 8 && job.cycle_stride == width &&
-                       job.row_stride == 4 * width && job.cycles <= 4 && from % (4 * width) == 0 &&
-                       job.rows * job.row_stride <= job.readable;
-    const int64_t plane = job.rows * job.unit / width;
-    launch.tasks.push_back({job.from, job.to, plane, job.unit / width, job.cycles,
-                            job.row_stride / width, job.cycle_stride / width,
-                            static_cast<uint32_t>(launch.blocks), static_cast<uint8_t>(width),
-                            quads});
-    launch.blocks += (plane + kWordsPerBlock - 1) / kWordsPerBlock;
+    if (launches.empty() || launches.back().count == Launch::kCapacity) launches.emplace_back();
+    Launch& launch = launches.back();
+    const Task& task = launch.tasks[launch.count++] = task_for(job, launch.blocks);
+    launch.blocks += (task.plane + kWordsPerBlock - 1) / kWordsPerBlock;
   }
-  return launch;
+  return launches;
 }
 
 template <class Word, int kCount>
@@ -125,18 +132,17 @@ DDPSYNC_DEVICE void copy_narrow(const Task& task, int64_t first) {
   task.quads ? copy_quads<Word>(task, first) : copy_words<Word>(task, first);
 }
 
-template <class Tasks>
-DDPSYNC_DEVICE void run_thread(const Tasks& tasks, int count, uint32_t block, int thread) {
+DDPSYNC_DEVICE void run_thread(const Launch& launch, uint32_t block, int thread) {
   int low = 0;
-  for (int high = count; high - low > 1;) {
+  for (int high = launch.count; high - low > 1;) {
     const int middle = (low + high) / 2;
-    if (tasks[middle].first_block <= block) {
+    if (launch.tasks[middle].first_block <= block) {
       low = middle;
     } else {
       high = middle;
     }
   }
-  const Task task = tasks[low];
+  const Task task = launch.tasks[low];
   const int64_t first = static_cast<int64_t>(block - task.first_block) * kWordsPerBlock + thread;
   switch (task.width) {
     case 1:
@@ -152,10 +158,7 @@ DDPSYNC_DEVICE void run_thread(const Tasks& tasks, int count, uint32_t block, in
   }
 }
 
-// Defined in gpu.cu. `device_tasks` is a copy of the tasks if they exceed InlineTasks, else null.
-void launch_kernel(const Launch& launch, const Task* device_tasks, void* stream);
-
-// The address at which kernels can read pinned host memory, or null if it is not pinned.
-const std::byte* mapped_address(const void* host);
+// Defined in gpu.cu.
+void launch_kernel(const Launch& launch, void* stream);
 
 }  // namespace ddpsync::gpu

@@ -1,19 +1,14 @@
 // Sends a tree of small values as one message on a c10d::ProcessGroup.
-#include <ATen/EmptyTensor.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
 #include "core/channel.h"
-#include "core/gpu.h"
-#include "core/message.h"
 #include "core/pack.h"
 #include "core/tree.h"
 
 namespace ddpsync {
 namespace {
 
-using message::Header;
-using message::kHeadBytes;
+constexpr int64_t kMostBytes = 16 << 20;
 
 bool is_simple_value(py::handle value) {
   PyObject* object = value.ptr();
@@ -71,7 +66,7 @@ struct Contents {
            " is a sparse, nested, quantized or meta tensor. Pass a dense one.");
     }
     tensor_bytes += leaf.nbytes();
-    has_gpu_tensors |= !leaf.is_cpu();
+    has_gpu_tensors |= leaf.is_cuda();
     std::string text = std::string(" (") + c10::toString(leaf.scalar_type()) + " tensor [";
     for (int64_t dim = 0; dim < leaf.dim(); ++dim) {
       (text += dim ? ", " : "") += std::to_string(leaf.size(dim));
@@ -87,93 +82,48 @@ struct Contents {
   }
 };
 
-// A message on the host and on the device that the group sends from. For gloo they are one tensor.
-struct Buffers {
-  at::Tensor host, wire;
-
-  // The copy that is nearest to `tensor`.
-  const at::Tensor& beside(const at::Tensor& tensor) const {
-    return tensor.device() == wire.device() ? wire : host;
+Message encode(Contents& contents, const Channel& channel) {
+  py::list values;
+  for (const int i : contents.values) values.append(contents.tree[i].value);
+  const py::bytes pickled = values.empty() ? py::bytes() : py::bytes(library().dumps(values));
+  const int64_t pickle_bytes = py::len(pickled);
+  const int64_t bytes =
+      std::max<int64_t>(pickle_bytes + contents.tensor_bytes, contents.layout.size());
+  if (bytes > kMostBytes) {
+    fail("the message takes ", bytes, " bytes, over the limit of 16 MiB; its largest part is ",
+         contents.largest_part(pickle_bytes),
+         ". Send large tensors with torch.distributed.broadcast.");
   }
-};
-
-at::Tensor host_bytes(int64_t size, at::Device wire) {
-  if (!wire.is_cuda()) return at::detail::empty_cpu({size}, at::kByte);
-  return at::empty({size}, at::TensorOptions(at::kByte).pinned_memory(true));
+  std::vector<at::Tensor> tensors;
+  for (const int i : contents.tensors) tensors.push_back(contents.tensor(i));
+  return channel.compose({message::Kind::kValues, contents.layout, pickled, tensors});
 }
 
-Buffers encode(Contents* contents, const std::string& failure, at::Device device) {
-  py::bytes pickled;
-  Header header = message::make_header(failure, 0, 0, "an error");
-  header.failed = 1;
-  if (contents) {
-    py::list values;
-    for (const int i : contents->values) values.append(contents->tree[i].value);
-    if (!values.empty()) pickled = library().dumps(values);
-    const int64_t size = py::len(pickled);
-    header = message::make_header(contents->layout, size, contents->tensor_bytes,
-                                  contents->largest_part(size));
-  }
-  Buffers buffers{host_bytes(header.wire_bytes(), device), {}};
-  std::byte* bytes = bytes_of(buffers.host);
-  std::memset(bytes, 0, kHeadBytes);
-  std::memcpy(bytes, &header, sizeof header);
-  std::memcpy(bytes + header.text_offset(), (contents ? contents->layout : failure).data(),
-              header.text_bytes);
-  std::memcpy(bytes + header.pickle_offset(), PyBytes_AS_STRING(pickled.ptr()),
-              header.pickle_bytes);
-
-  // Tensors that are already on the group's GPU join the message there, with no trip to the host.
-  std::vector<std::pair<int64_t, at::Tensor>> on_gpu;
-  int64_t offset = header.tensor_offset();
-  for (size_t i = 0; contents && i < contents->tensors.size(); ++i) {
-    at::Tensor tensor = contents->tensor(contents->tensors[i]);
-    if (!is_plain(tensor)) tensor = tensor.detach().resolve_conj().resolve_neg();
-    tensor = tensor.contiguous();
-    const int64_t size = tensor.nbytes();
-    if (tensor.is_cpu() && is_plain(tensor)) {
-      std::copy_n(bytes_of(tensor), size, bytes + offset);
-    } else if (!device.is_cpu() && tensor.device() == device) {
-      on_gpu.emplace_back(offset, flat_bytes(tensor));
-    } else {
-      buffers.host.narrow(0, offset, size).copy_(flat_bytes(tensor));
-    }
-    offset += size;
-  }
-  buffers.wire =
-      device.is_cpu() ? buffers.host : buffers.host.to(device, at::kByte, /*non_blocking=*/true);
-  for (const auto& [at, data] : on_gpu) buffers.wire.narrow(0, at, data.numel()).copy_(data);
-  return buffers;
-}
-
-py::object decode(Contents& contents, const Buffers& buffers, int source) {
-  const std::byte* bytes = bytes_of(buffers.host);
-  const Header header = message::read_header(bytes);
-  const char* chars = reinterpret_cast<const char*>(bytes);
-  const std::string_view text(chars + header.text_offset(), header.text_bytes);
-  if (header.failed) fail("the source rank ", source, " failed: ", text);
-  if (header.fingerprint != message::make_header(contents.layout, 0, 0, "its layout").fingerprint ||
-      header.tensor_bytes != contents.tensor_bytes) {
+py::object decode(Contents& contents, const Message& message, int source) {
+  const message::View view = message.view();
+  if (view.header.kind == message::Kind::kError)
+    fail("the source rank ", source, " failed: ", view.text());
+  if (view.text() != contents.layout || view.header.tensor_bytes != contents.tensor_bytes) {
     fail("the layout of the values differs from that on the source rank ", source, ": ",
-         message::first_difference(text, contents.layout),
+         message::first_difference(view.text(), contents.layout),
          ". Give every rank the same keys, shapes and dtypes.");
   }
   if (!contents.values.empty()) {
-    const py::bytes pickled(chars + header.pickle_offset(), header.pickle_bytes);
-    const py::list values = library().loads(pickled);
+    const py::list values = library().loads(py::bytes(view.pickle()));
     for (size_t i = 0; i < contents.values.size(); ++i)
       contents.tree[contents.values[i]].replacement = values[i];
   }
-  int64_t offset = header.tensor_offset();
+  int64_t offset = view.header.tensor_offset();
   for (const int i : contents.tensors) {
     const at::Tensor& like = contents.tensor(i);
     at::Tensor tensor = at::empty(like.sizes(), like.options());
     const int64_t size = tensor.nbytes();
     if (tensor.is_cpu()) {
-      std::copy_n(bytes + offset, size, bytes_of(tensor));
+      std::copy_n(view.bytes + offset, size, bytes_of(tensor));
     } else {
-      flat_bytes(tensor).copy_(buffers.beside(tensor).narrow(0, offset, size),
-                               /*non_blocking=*/true);
+      const at::Tensor& nearest =
+          tensor.device() == message.wire.device() ? message.wire : message.host;
+      flat_bytes(tensor).copy_(nearest.narrow(0, offset, size), /*non_blocking=*/true);
     }
     contents.tree[i].replacement = wrap(std::move(tensor));
     offset += size;
@@ -181,57 +131,53 @@ py::object decode(Contents& contents, const Buffers& buffers, int source) {
   return contents.tree.rebuild();
 }
 
-void send(const Channel& channel, const at::Tensor& wire, int root) {
-  if (wire.numel() == kHeadBytes) return channel.broadcast(wire, root);
-  channel.broadcast(wire.slice(0, 0, kHeadBytes), root);
-  channel.broadcast(wire.slice(0, kHeadBytes), root);
-}
-
-Buffers receive(const Channel& channel, int root) {
-  const at::Tensor head = channel.empty_bytes({kHeadBytes});
-  channel.broadcast(head, root);
-  const at::Tensor host = head.is_cpu() ? head : head.cpu();
-  const int64_t rest_bytes = message::read_header(bytes_of(host)).wire_bytes() - kHeadBytes;
-  if (rest_bytes == 0) return {host, head};
-  const at::Tensor rest = channel.empty_bytes({rest_bytes});
-  channel.broadcast(rest, root);
-  const at::Tensor whole = at::cat({head, rest});
-  return {whole.cpu(), whole};
-}
-
-// A rank with bad input, or with a `problem` of its own, takes part before it raises, so that the
-// group stays in step. The source sends its error in place of the values.
-py::object broadcast(py::handle root, std::string problem, int root_rank, int source,
-                     py::handle group, at::Device device) {
-  const Channel channel(group, device);
-  const bool is_source = channel.rank() == root_rank;
-  std::optional<Contents> contents;
-  std::optional<gpu::SideStream> side;
-  Buffers buffers;
+// Sends the source's values, or else its `problem`, which also receives any error in encoding them.
+Message transmit(const Channel& channel, std::optional<Contents>& contents, std::string& problem,
+                 int root) {
+  if (channel.rank() != root) return channel.receive(root);
   try {
-    if (problem.empty()) contents.emplace(root);
-    if (device.is_cuda() && !(contents && contents->has_gpu_tensors)) side.emplace(device);
-    if (contents && is_source) buffers = encode(&*contents, {}, device);
+    if (problem.empty()) return channel.send(encode(*contents, channel));
+  } catch (const CollectiveError&) {
+    throw;
   } catch (const std::exception& error) {
     problem = error.what();
   }
-  if (!problem.empty() && is_source) buffers = encode(nullptr, problem, device);
-  {
-    const py::gil_scoped_release unlocked;
-    if (is_source) {
-      send(channel, buffers.wire, root_rank);
-    } else {
-      buffers = receive(channel, root_rank);
-    }
+  return channel.send(channel.compose({message::Kind::kError, problem, {}, {}}));
+}
+
+// A rank with bad input, or with a `problem` of its own, takes part before it raises, so that the
+// group stays in step.
+//
+// `find_gpu` is None unless the group has both a host backend and NCCL. Only the source knows which
+// of the two its values need, so it tells the others on the host if they follow on the GPU.
+py::object broadcast(py::handle tree, std::string problem, int root, int source,
+                     py::handle find_gpu, py::handle group, at::Device device, uint64_t number) {
+  std::optional<Contents> contents;
+  try {
+    if (problem.empty()) contents.emplace(tree);
+  } catch (const std::exception& error) {
+    problem = error.what();
   }
+  const bool has_gpu_tensors = contents && contents->has_gpu_tensors;
+  const auto transmit_on = [&](at::Device on) {
+    const Channel channel(group, on, number, /*follows_caller=*/has_gpu_tensors);
+    if (on.is_cpu() && has_gpu_tensors && !find_gpu.is_none() && channel.rank() == root)
+      return channel.send(channel.compose({message::Kind::kFollowsOnGpu, {}, {}, {}}));
+    return transmit(channel, contents, problem, root);
+  };
+  Message message = transmit_on(device);
+  if (message.view().header.kind == message::Kind::kFollowsOnGpu)
+    message = transmit_on(find_gpu().cast<at::Device>());
   if (!problem.empty()) fail(problem);
-  return decode(*contents, buffers, source);
+  return decode(*contents, message, source);
 }
 
 }  // namespace
 
 void bind_broadcast(py::module_& module) {
-  module.def("broadcast", &broadcast);
+  using namespace py::literals;
+  module.def("broadcast", &broadcast, "tree"_a, "problem"_a, "root"_a, "source"_a, "find_gpu"_a,
+             "group"_a, "device"_a, "number"_a);
 }
 
 }  // namespace ddpsync

@@ -1,33 +1,176 @@
 #include "core/channel.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
+#include <torch/version.h>
 
 #include <thread>
 
 #include "core/gpu.h"
-#include "core/pack.h"
 
 namespace ddpsync {
 namespace {
 
-// The backend gave up: a rank died or the group timed out.
-struct CollectiveError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
+void require_arrival(bool has_arrived) {
+  if (has_arrived) return;
+  throw CollectiveError(
+      "the collective ended without its message: it was aborted, or the ranks differ in their "
+      "calls or their version of ddpsync");
+}
+
+// A broadcast's source receives nothing that could prove it was heard, but from torch 2.6 it can
+// ask whether NCCL's watchdog has given up.
+void require_no_verdict_of_watchdog([[maybe_unused]] c10d::Work& work) {
+#if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 206
+  const auto verdict = work.getFutureResult();
+  if (verdict->completed() && verdict->value().toInt() != int64_t(c10d::WorkResult::SUCCESS))
+    throw CollectiveError("the collective timed out or failed, and was aborted");
+#endif
+}
+
+at::Tensor host_bytes(int64_t size, at::Device wire) {
+  if (wire.is_cpu()) return at::detail::empty_cpu({size}, at::kByte);
+  return at::empty({size}, at::TensorOptions(at::kByte).pinned_memory(true));
+}
+
+py::list all_gather_bytes(std::string_view data, int64_t usual_bytes, py::handle group,
+                          at::Device device, uint64_t number) {
+  const Channel channel(group, device, number);
+  const int64_t head_bytes = aligned(sizeof(message::Header) + usual_bytes);
+  const Message ours = channel.compose({message::Kind::kValues, {}, data, {}}, head_bytes);
+  const at::Tensor rows = channel.all_gather(ours, head_bytes);
+  py::list received;
+  for (int64_t row = 0; row < rows.size(0); ++row)
+    received.append(py::bytes(message::View(bytes_of(rows) + row * rows.size(1)).pickle()));
+  return received;
+}
+
+py::bytes first_ranks_bytes(std::string_view data, py::handle group, at::Device device,
+                            uint64_t number) {
+  const Channel channel(group, device, number);
+  const Message message =
+      channel.rank() == 0 ? channel.send(channel.compose({message::Kind::kValues, {}, data, {}}))
+                          : channel.receive(0);
+  return message.view().pickle();
+}
+
+}  // namespace
+
+Channel::Channel(py::handle group, at::Device device, uint64_t number, bool follows_caller)
+    : device_(device), number_(number) {
+  if (!group.is_none()) group_ = group.cast<c10::intrusive_ptr<c10d::ProcessGroup>>();
+  if (device.is_cuda() && !follows_caller)
+    side_stream_.reset_stream(gpu::side_stream(device, gpu::Purpose::kMessages));
+}
+
+Message Channel::compose(const Sections& sections, int64_t head_bytes) const {
+  int64_t tensor_bytes = 0;
+  for (const at::Tensor& tensor : sections.tensors) tensor_bytes += tensor.nbytes();
+  const message::Header header = message::make_header(sections.kind, number_, sections.text.size(),
+                                                      sections.pickle.size(), tensor_bytes);
+  const at::Tensor host = host_bytes(std::max(head_bytes, header.bytes()), device_);
+  std::byte* bytes = bytes_of(host);
+  std::memcpy(bytes, &header, sizeof header);
+  sections.text.copy(reinterpret_cast<char*>(bytes) + header.text_offset(), header.text_bytes);
+  sections.pickle.copy(reinterpret_cast<char*>(bytes) + header.pickle_offset(),
+                       header.pickle_bytes);
+
+  // Tensors that are already on the group's GPU join the message there, with no trip to the host.
+  std::vector<std::pair<int64_t, at::Tensor>> on_gpu;
+  int64_t offset = header.tensor_offset();
+  for (at::Tensor tensor : sections.tensors) {
+    if (!is_plain(tensor)) tensor = tensor.detach().resolve_conj().resolve_neg();
+    tensor = tensor.contiguous();
+    const int64_t size = tensor.nbytes();
+    if (tensor.is_cpu() && is_plain(tensor)) {
+      std::copy_n(bytes_of(tensor), size, bytes + offset);
+    } else if (!device_.is_cpu() && tensor.device() == device_) {
+      on_gpu.emplace_back(offset, flat_bytes(tensor));
+    } else {
+      host.narrow(0, offset, size).copy_(flat_bytes(tensor));
+    }
+    offset += size;
+  }
+  std::fill(bytes + offset, bytes + host.numel(), std::byte{0});
+  if (on_gpu.empty()) {
+    const uint64_t checksum = -message::View(bytes).sum();
+    std::memcpy(bytes + offsetof(message::Header, checksum), &checksum, sizeof checksum);
+  }
+  if (device_.is_cpu()) return {host, host};
+  const at::Tensor wire = host.to(device_, at::kByte, /*non_blocking=*/true);
+  if (!on_gpu.empty()) {
+    for (const auto& [at, data] : on_gpu) wire.narrow(0, at, data.numel()).copy_(data);
+    const at::Tensor words = wire.view(at::kLong);
+    words[offsetof(message::Header, checksum) / sizeof(int64_t)].sub_(words.sum());
+  }
+  return {host, wire};
+}
+
+Message Channel::send(Message message) const {
+  if (!group_) return message;
+  const py::gil_scoped_release unlocked;
+  if (message.wire.numel() == kBroadcastHeadBytes) {
+    broadcast(message.wire, rank());
+  } else {
+    broadcast(message.wire.slice(0, 0, kBroadcastHeadBytes), rank());
+    broadcast(message.wire.slice(0, kBroadcastHeadBytes), rank());
+  }
+  return message;
+}
+
+Message Channel::receive(int root) const {
+  const py::gil_scoped_release unlocked;
+  at::Tensor wire = zeros(kBroadcastHeadBytes);
+  broadcast(wire, root);
+  Message message{wire.is_cpu() ? wire : wire.cpu(), wire};
+  require_arrival(message.view().has_header_of(number_));
+  if (const int64_t rest_bytes = message.view().header.bytes() - wire.numel(); rest_bytes > 0) {
+    const at::Tensor rest = zeros(rest_bytes);
+    broadcast(rest, root);
+    wire = at::cat({wire, rest});
+    message = {wire.cpu(), wire};
+  }
+  require_arrival(message.view().sum() == 0);
+  return message;
+}
+
+at::Tensor Channel::all_gather(const Message& message, int64_t head_bytes) const {
+  const py::gil_scoped_release unlocked;
+  at::Tensor rows = gather_rows(message.wire.slice(0, 0, head_bytes));
+  const auto row = [&](int rank) { return message::View(bytes_of(rows) + rank * rows.size(1)); };
+  int64_t longest = 0;
+  for (int rank = 0; rank < group_->getSize(); ++rank) {
+    require_arrival(row(rank).has_header_of(number_));
+    longest = std::max(longest, row(rank).header.bytes());
+  }
+  if (longest > head_bytes) {
+    const at::Tensor padding = zeros(longest - message.wire.numel());
+    rows = at::cat({rows, gather_rows(at::cat({message.wire.slice(0, head_bytes), padding}))}, 1);
+  }
+  for (int rank = 0; rank < group_->getSize(); ++rank) require_arrival(row(rank).sum() == 0);
+  return rows;
+}
+
+// Fresh memory could hold a message that another group sent under the same number.
+at::Tensor Channel::zeros(int64_t bytes) const {
+  if (!device_.is_cpu()) return at::zeros({bytes}, at::TensorOptions(at::kByte).device(device_));
+  at::Tensor blank = host_bytes(bytes, device_);
+  std::fill_n(bytes_of(blank), bytes, std::byte{0});
+  return blank;
+}
 
 template <class Start>
-void complete(at::Device device, Start start) {
+void Channel::complete(Start start) const {
   try {
     const auto work = start();
     work->wait();
-    if (device.is_cpu()) return;
-    // NCCL's wait only orders the streams, and an aborted collective ends with stale bytes. Asking
-    // for completion is what notes an error, so it is asked once more after the end.
+    if (device_.is_cpu()) return;
+    // NCCL's wait only orders the streams. Asking for completion is what notes an error.
     while (!work->isCompleted()) std::this_thread::yield();
-    if (work->isCompleted() && work->exception()) std::rethrow_exception(work->exception());
+    if (work->exception()) std::rethrow_exception(work->exception());
+    if (group_->getBackendType() == c10d::ProcessGroup::NCCL) require_no_verdict_of_watchdog(*work);
   } catch (const c10::Error& error) {
     throw CollectiveError(error.what_without_backtrace());
   } catch (const std::exception& error) {
@@ -35,103 +178,35 @@ void complete(at::Device device, Start start) {
   }
 }
 
-// Runs `work` without the GIL, and without waiting for the kernels that the caller has queued.
-template <class Work>
-auto aside(const Channel& channel, Work work) {
-  const py::gil_scoped_release unlocked;
-  std::optional<gpu::SideStream> side;
-  if (channel.device.is_cuda()) side.emplace(channel.device);
-  return work();
-}
-
-// `size` bytes on the host: the length of `data`, then as much of it as fits.
-at::Tensor framed(std::string_view data, int64_t size) {
-  const at::Tensor frame = at::zeros({size}, at::TensorOptions(at::kByte));
-  const int64_t length = data.size();
-  std::memcpy(bytes_of(frame), &length, sizeof length);
-  data.copy(reinterpret_cast<char*>(bytes_of(frame)) + sizeof length, size - sizeof length);
-  return frame;
-}
-
-std::string_view unframed(const at::Tensor& frame) {
-  int64_t length;
-  std::memcpy(&length, bytes_of(frame), sizeof length);
-  if (length < 0 || length > (int64_t{1} << 40)) {
-    fail(
-        "received bytes that ddpsync did not send. Every rank must make the same collective "
-        "calls.");
-  }
-  return {reinterpret_cast<const char*>(bytes_of(frame)) + sizeof length,
-          static_cast<size_t>(length)};
-}
-
-// Moves frames by `collective`, which returns a row for each sender. Short data takes one round.
-template <class Collective>
-py::list transfer(const Channel& channel, std::string_view data, Collective collective) {
-  constexpr int64_t kFirstFrame = 1024;
-  const at::Tensor frames = aside(channel, [&] {
-    const at::Tensor first = collective(framed(data, kFirstFrame).to(channel.device));
-    int64_t size = 0;
-    for (const at::Tensor& row : first.unbind())
-      size = std::max<int64_t>(size, unframed(row).size() + sizeof(int64_t));
-    return size <= kFirstFrame ? first : collective(framed(data, size).to(channel.device));
-  });
-  py::list received;
-  for (const at::Tensor& row : frames.unbind()) received.append(py::bytes(unframed(row)));
-  return received;
-}
-
-}  // namespace
-
-Channel::Channel(py::handle group, at::Device device) : device(device) {
-  if (!group.is_none()) group_ = group.cast<c10::intrusive_ptr<c10d::ProcessGroup>>();
-}
-
-at::Tensor Channel::empty_bytes(at::IntArrayRef sizes) const {
-  if (device.is_cpu()) return at::detail::empty_cpu(sizes, at::kByte);
-  return at::empty(sizes, at::TensorOptions(at::kByte).device(device));
-}
-
 void Channel::broadcast(at::Tensor bytes, int root) const {
-  if (!group_) return;
   std::vector<at::Tensor> tensors{std::move(bytes)};
   c10d::BroadcastOptions options;
   options.rootRank = root;
-  complete(device, [&] { return group_->broadcast(tensors, options); });
+  complete([&] { return group_->broadcast(tensors, options); });
 }
 
-at::Tensor Channel::all_gather(const at::Tensor& bytes) const {
-  const at::Tensor rows = empty_bytes({group_->getSize(), bytes.numel()});
-  std::vector<at::Tensor> inputs{bytes};
-  std::vector<std::vector<at::Tensor>> outputs{rows.unbind()};
-  complete(device, [&] { return group_->allgather(outputs, inputs); });
+at::Tensor Channel::gather_rows(at::Tensor bytes) const {
+  at::Tensor rows = zeros(group_->getSize() * bytes.numel()).view({-1, bytes.numel()});
+  complete([&] {
+  // Given a list, NCCL would copy each row out of a buffer of its own. MPI takes only a list.
+#if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 213
+    if (!device_.is_cpu()) return group_->all_gather_single(rows, bytes);
+#else
+    if (!device_.is_cpu()) return group_->_allgather_base(rows, bytes);
+#endif
+    std::vector<at::Tensor> inputs{bytes};
+    std::vector<std::vector<at::Tensor>> outputs{rows.unbind()};
+    return group_->allgather(outputs, inputs);
+  });
   return rows.cpu();
 }
 
-int64_t Channel::sum(int64_t value) const {
-  std::vector<at::Tensor> total{at::full({1}, value, at::TensorOptions(at::kLong).device(device))};
-  complete(device, [&] { return group_->allreduce(total); });
-  return total[0].item<int64_t>();
-}
-
 void bind_channel(py::module_& module) {
+  using namespace py::literals;
   py::register_local_exception<CollectiveError>(module, "CollectiveError");
-  module.def("all_gather_bytes", [](std::string_view data, py::handle group, at::Device device) {
-    const Channel channel(group, device);
-    return transfer(channel, data,
-                    [&](const at::Tensor& frame) { return channel.all_gather(frame); });
-  });
-  module.def("first_ranks_bytes", [](std::string_view data, py::handle group, at::Device device) {
-    const Channel channel(group, device);
-    return py::object(transfer(channel, data, [&](const at::Tensor& frame) {
-      channel.broadcast(frame, /*root=*/0);
-      return frame.cpu().unsqueeze(0);
-    })[0]);
-  });
-  module.def("all_sum", [](int64_t value, py::handle group, at::Device device) {
-    const Channel channel(group, device);
-    return aside(channel, [&] { return channel.sum(value); });
-  });
+  module.def("all_gather_bytes", &all_gather_bytes, "data"_a, "usual_bytes"_a, "group"_a,
+             "device"_a, "number"_a);
+  module.def("first_ranks_bytes", &first_ranks_bytes, "data"_a, "group"_a, "device"_a, "number"_a);
 }
 
 }  // namespace ddpsync

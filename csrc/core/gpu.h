@@ -2,7 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/StreamGuard.h>
+#include <c10/core/Stream.h>
 
 #include <vector>
 
@@ -16,29 +16,19 @@ constexpr bool kHasKernel = true;
 constexpr bool kHasKernel = false;
 #endif
 
-// These three may be called only if kHasKernel.
+// These two may be called only if kHasKernel.
 at::Allocator* allocator();
-// The address at which kernels can read pinned host memory, or null if it is not pinned.
-const std::byte* address_on_device(const std::byte* host);
-// One launch on the current stream, with no host wait. Each job's planes must be adjacent.
+// Launches the kernel on the current stream, with no host wait. Each job's planes must be adjacent.
 void copy(const std::vector<CopyJob>& jobs, at::Device device);
+
+c10::Stream current_stream(at::Device device);
+
+// A stream that does not wait for the caller's queued kernels. Each purpose has its own, so that a
+// message never queues behind a batch.
+enum class Purpose { kUploads, kMessages };
+c10::Stream side_stream(at::Device device, Purpose purpose);
 
 // Tells torch's allocator that `stream` uses the tensor's memory.
 void record_use(const at::Tensor& tensor, c10::Stream stream);
-
-// While it lives, work goes to a stream that does not wait for the caller's queued kernels.
-class SideStream {
- public:
-  explicit SideStream(at::Device device);
-
-  // Prepares a tensor that was allocated here for use on the caller's stream.
-  void hand_over(const at::Tensor& tensor) const { record_use(tensor, callers_); }
-  // Blocks the host until the work queued here is done.
-  void wait() const;
-
- private:
-  c10::Stream callers_;
-  c10::StreamGuard guard_;
-};
 
 }  // namespace ddpsync::gpu

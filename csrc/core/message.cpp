@@ -3,18 +3,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "error.h"
-
 namespace ddpsync::message {
 namespace {
 
-constexpr uint64_t kMagic = 0x31'63'6e'79'73'70'64'64;  // "ddpsync1"
-
-uint64_t fnv1a(std::string_view text) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const unsigned char c : text) hash = (hash ^ c) * 0x100000001b3;
-  return hash;
-}
+constexpr uint32_t kMagic = 0x32'70'64'64;  // "ddp2"
+constexpr int64_t kMostSectionBytes = int64_t{1} << 40;
 
 std::string_view take_line(std::string_view& text) {
   const std::string_view line = text.substr(0, text.find('\n'));
@@ -24,35 +17,31 @@ std::string_view take_line(std::string_view& text) {
 
 }  // namespace
 
-int64_t Header::wire_bytes() const {
-  return std::max(kHeadBytes, tensor_offset() + tensor_bytes);
+Header make_header(Kind kind, uint64_t number, int64_t text_bytes, int64_t pickle_bytes,
+                   int64_t tensor_bytes) {
+  return {/*checksum=*/0, kMagic,       kind,        number,
+          text_bytes,     pickle_bytes, tensor_bytes};
 }
 
-Header make_header(std::string_view text, int64_t pickle_bytes, int64_t tensor_bytes,
-                   std::string_view largest) {
-  const int64_t bytes = std::max<int64_t>(pickle_bytes + tensor_bytes, text.size());
-  if (bytes > kMaxValueBytes) {
-    fail("the message takes ", bytes, " bytes, over the limit of 16 MiB; its largest part is ",
-         largest, ". Send large tensors with torch.distributed.broadcast.");
-  }
-  return {kMagic,
-          fnv1a(text),
-          0,
-          static_cast<uint32_t>(text.size()),
-          static_cast<uint32_t>(pickle_bytes),
-          static_cast<uint32_t>(tensor_bytes)};
+View::View(const std::byte* bytes) : bytes(bytes) {
+  std::memcpy(&header, bytes, sizeof header);
 }
 
-Header read_header(const std::byte* head) {
-  Header header;
-  std::memcpy(&header, head, sizeof header);
-  if (header.magic != kMagic || header.text_bytes > kMaxValueBytes ||
-      int64_t{header.pickle_bytes} + header.tensor_bytes > kMaxValueBytes) {
-    fail(
-        "received bytes that are not a ddpsync message. Every rank must make the same collective "
-        "calls in the same order, with one version of ddpsync.");
+bool View::has_header_of(uint64_t number) const {
+  for (const int64_t size : {header.text_bytes, header.pickle_bytes, header.tensor_bytes}) {
+    if (size < 0 || size > kMostSectionBytes) return false;
   }
-  return header;
+  return header.magic == kMagic && header.kind <= Kind::kFollowsOnGpu && header.number == number;
+}
+
+uint64_t View::sum() const {
+  uint64_t total = 0;
+  for (int64_t offset = 0, end = header.bytes(); offset < end; offset += sizeof total) {
+    uint64_t word;
+    std::memcpy(&word, bytes + offset, sizeof word);
+    total += word;
+  }
+  return total;
 }
 
 std::string first_difference(std::string_view theirs, std::string_view ours) {

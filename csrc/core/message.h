@@ -1,5 +1,13 @@
-// The bytes of one broadcast: a header, then the layout as text, the pickled Python values, and the
-// tensors' data. Nothing here depends on torch or Python.
+// Note [Messages]
+// Every collective of ours moves messages: a header, then text, pickled values and tensors' bytes.
+// The first round moves a head of fixed size, so ranks that disagree about the rest still make the
+// same calls. Most messages end there, and a second round moves the rest of the others.
+//
+// A message proves that it arrived. An aborted NCCL collective ends as if it had succeeded, and may
+// leave an earlier message, or parts of one, even on ranks that did not abort. So the header
+// numbers the group's calls, and its checksum makes the message's 64-bit words sum to zero.
+//
+// Nothing here depends on torch or Python.
 #pragma once
 
 #include <cstddef>
@@ -9,29 +17,48 @@
 
 namespace ddpsync::message {
 
-// Every message starts with this many bytes, so ranks that disagree about the rest still make the
-// same calls. Most messages end there.
-constexpr int64_t kHeadBytes = 4096;
-constexpr int64_t kMaxValueBytes = 16 << 20;
+enum class Kind : uint32_t {
+  kValues,        // the text, if any, is their layout
+  kError,         // the text is the sender's error
+  kFollowsOnGpu,  // the values come in a message of their own, by NCCL
+};
 
 struct Header {
-  uint64_t magic;
-  uint64_t fingerprint;  // of the layout
-  uint32_t failed;       // if set, the text is the source's error instead of a layout
-  uint32_t text_bytes, pickle_bytes, tensor_bytes;
+  uint64_t checksum;
+  uint32_t magic;
+  Kind kind;
+  uint64_t number;
+  int64_t text_bytes, pickle_bytes, tensor_bytes;
 
   int64_t text_offset() const { return sizeof(Header); }
   int64_t pickle_offset() const { return text_offset() + text_bytes; }
   int64_t tensor_offset() const { return pickle_offset() + pickle_bytes; }
-  int64_t wire_bytes() const;
+  // Of the whole message, in whole words.
+  int64_t bytes() const { return (tensor_offset() + tensor_bytes + 7) / 8 * 8; }
 };
 
-// Refuses a message past the limit. `largest` names the leaf to blame.
-Header make_header(std::string_view text, int64_t pickle_bytes, int64_t tensor_bytes,
-                   std::string_view largest);
+// The checksum is left at zero.
+Header make_header(Kind kind, uint64_t number, int64_t text_bytes, int64_t pickle_bytes,
+                   int64_t tensor_bytes);
 
-// Reads the header from kHeadBytes bytes, and refuses one that make_header cannot have made.
-Header read_header(const std::byte* head);
+// A message in memory that someone else owns.
+struct View {
+  explicit View(const std::byte* bytes);
+
+  // Whether call `number` can have sent this header. The rest may be read only if so.
+  bool has_header_of(uint64_t number) const;
+  uint64_t sum() const;
+  std::string_view text() const { return section(header.text_offset(), header.text_bytes); }
+  std::string_view pickle() const { return section(header.pickle_offset(), header.pickle_bytes); }
+
+  const std::byte* bytes;
+  Header header;
+
+ private:
+  std::string_view section(int64_t offset, size_t size) const {
+    return {reinterpret_cast<const char*>(bytes) + offset, size};
+  }
+};
 
 // A layout has one line a leaf, in sorted order. Returns the first line on which two differ.
 std::string first_difference(std::string_view theirs, std::string_view ours);

@@ -2,7 +2,6 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/DeviceGuard.h>
@@ -12,6 +11,7 @@
 
 #include "core/gpu.h"
 #include "core/host_memory.h"
+#include "core/upload.h"
 
 namespace ddpsync {
 namespace {
@@ -60,45 +60,22 @@ void copy_through_aten(const at::Tensor& tensor, std::optional<Cut> cut, std::by
   at::from_blob(to, kept.sizes(), strides, kept.options()).copy_(kept);
 }
 
-// Note [Upload]
-// The kernel reads host memory over the bus: pinned leaves where they lie, the others from one
-// pinned buffer that holds only their kept cycles. It runs on a side stream and we wait for it, so
-// the caller may reuse its memory at once, yet never waits for kernels that it has queued.
-void upload(const std::vector<Source>& sources, const std::vector<size_t>& chosen,
-            at::Device device, std::vector<at::Tensor>& results) {
-  gpu::SideStream side(device);
+// Whether a CopyJob can run there.
+bool runs_jobs(at::Device device) {
+  return device.is_cpu() || (gpu::kHasKernel && device.is_cuda());
+}
+
+// Packs sources that lie on `device`.
+std::vector<at::Tensor> pack_on(const std::vector<Source>& sources, at::Device device) {
+  std::vector<at::Tensor> results;
+  results.reserve(sources.size());
   Copies copies;
-  std::vector<size_t> pageable;
-  int64_t pageable_bytes = 0;
-  for (const size_t i : chosen) {
-    const Source& source = sources[i];
-    results[i] = allocate(source.layout(), device);
-    side.hand_over(results[i]);
-    if (results[i].numel() == 0) continue;
-    auto job = source.samples.empty() ? job_for(source, bytes_of(results[i])) : std::nullopt;
-    if (job && (job->from = gpu::address_on_device(job->from))) {
-      copies.add(*job);
-    } else {
-      pageable.push_back(i);
-      pageable_bytes += aligned(results[i].nbytes());
-    }
-  }
-  at::Tensor staging;
-  if (!pageable.empty()) {
-    staging = at::empty({pageable_bytes}, at::TensorOptions(at::kByte).pinned_memory(true));
-    const std::byte* staged = gpu::address_on_device(bytes_of(staging));
-    TORCH_CHECK(staged, "pinned memory is not mapped on ", device);
-    Copies on_host;
-    int64_t offset = 0;
-    for (const size_t i : pageable) {
-      on_host.add(sources[i], sources[i].layout(), bytes_of(staging) + offset);
-      copies.add(plain_copy(staged + offset, bytes_of(results[i]), results[i].nbytes()));
-      offset += aligned(results[i].nbytes());
-    }
-    on_host.run(at::kCPU);
+  for (const Source& source : sources) {
+    const Layout layout = source.layout();
+    copies.add(source, layout, bytes_of(results.emplace_back(allocate(layout, device))));
   }
   copies.run(device);
-  side.wait();
+  return results;
 }
 
 }  // namespace
@@ -143,7 +120,8 @@ Layout Source::layout() const {
 void Copies::add(const Source& source, const Layout& layout, std::byte* to) {
   if (layout.bytes() == 0) return;
   if (source.samples.empty()) {
-    if (const auto job = job_for(source, to)) return add(*job);
+    const auto job = runs_jobs(source.tensor.device()) ? job_for(source, to) : std::nullopt;
+    if (job) return add(*job);
     return copy_through_aten(source.tensor, source.cut, to, layout.strides);
   }
   const int64_t width = source.tensor.element_size();
@@ -162,6 +140,7 @@ void Copies::add(const Source& source, const Layout& layout, std::byte* to) {
 }
 
 void Copies::run(at::Device device) {
+  if (jobs_.empty()) return;
   if (device.is_cuda()) return gpu::copy(jobs_, device);
   constexpr int64_t kBytesPerTask = 256 << 10;
   int64_t total = 0;
@@ -184,7 +163,7 @@ void Copies::run_on_this_thread() const {
 }
 
 at::Tensor allocate(const Layout& layout, at::Device device) {
-  if (!can_pack(device, device)) {
+  if (!runs_jobs(device)) {
     return at::empty_strided(layout.sizes, layout.strides,
                              at::TensorOptions(layout.dtype).device(device));
   }
@@ -195,9 +174,18 @@ at::Tensor allocate(const Layout& layout, at::Device device) {
                                            layout.dtype);
 }
 
+at::Tensor tensor_over(c10::Storage storage, const Layout& layout, int64_t offset) {
+  const auto key = storage.device().is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA;
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(key), c10::scalarTypeToTypeMeta(layout.dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes, layout.strides,
+                                                      offset / tensor.element_size());
+  return tensor;
+}
+
 bool can_pack(at::Device from, at::Device to) {
   if (to.is_cpu()) return from.is_cpu();
-  return gpu::kHasKernel && to.is_cuda() && (from.is_cpu() || from == to);
+  return to.is_cuda() && (from.is_cpu() || from == to);
 }
 
 std::vector<at::Tensor> pack(const std::vector<Source>& sources, std::optional<at::Device> device) {
@@ -206,22 +194,18 @@ std::vector<at::Tensor> pack(const std::vector<Source>& sources, std::optional<a
     if (results[first].defined()) continue;
     const at::Device from = sources[first].tensor.device();
     const at::Device to = device.value_or(from);
-    std::vector<size_t> chosen;
+    std::vector<size_t> places;
+    std::vector<Source> group;
+    places.reserve(sources.size());
+    group.reserve(sources.size());
     for (size_t i = first; i < sources.size(); ++i) {
-      if (sources[i].tensor.device() == from) chosen.push_back(i);
+      if (sources[i].tensor.device() != from) continue;
+      places.push_back(i);
+      group.push_back(sources[i]);
     }
     const c10::DeviceGuard guard(to);
-    if (from != to) {
-      upload(sources, chosen, to, results);
-      continue;
-    }
-    Copies copies;
-    for (const size_t i : chosen) {
-      const Layout layout = sources[i].layout();
-      results[i] = allocate(layout, to);
-      copies.add(sources[i], layout, bytes_of(results[i]));
-    }
-    copies.run(to);
+    std::vector<at::Tensor> packed = from == to ? pack_on(group, to) : upload(group, to);
+    for (size_t i = 0; i < places.size(); ++i) results[places[i]] = std::move(packed[i]);
   }
   if (!device || device->is_cpu()) size_host_reserve(results);
   return results;

@@ -39,7 +39,7 @@ struct Source {
   Layout layout() const;
 };
 
-// Copies within one device that run together: over ATen's threads, or as one kernel.
+// Copies within one device that run together: over ATen's threads, or by the kernel.
 class Copies {
  public:
   void add(const Source& source, const Layout& layout, std::byte* to);
@@ -59,6 +59,9 @@ bool can_pack(at::Device from, at::Device to);
 std::vector<at::Tensor> pack(const std::vector<Source>& sources, std::optional<at::Device> device);
 
 at::Tensor allocate(const Layout& layout, at::Device device);
+
+// A tensor that starts `offset` bytes into `storage`.
+at::Tensor tensor_over(c10::Storage storage, const Layout& layout, int64_t offset = 0);
 
 inline std::byte* bytes_of(const at::Tensor& tensor) {
   return static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr()));

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cerrno>
 #include <cstring>
+#include <tuple>
 #include <utility>
 
 #include "data/forks.h"
@@ -29,6 +30,11 @@ int64_t whole_pages(int64_t bytes) {
   return (bytes + kPage - 1) / kPage * kPage;
 }
 
+// Batches of one shape still differ a little, by their properties and strings.
+int64_t with_margin(int64_t bytes) {
+  return whole_pages(bytes + bytes / 8 + (64 << 10));
+}
+
 [[noreturn]] void fail_for_memory(int64_t bytes) {
   fail("cannot get ", bytes, " bytes of shared memory for a batch (", std::strerror(errno),
        "). Lower num_workers, prefetch_factor or the batch size, keep fewer batches, or raise the "
@@ -42,16 +48,35 @@ void commit(int fd, int64_t offset, int64_t bytes) {
   }
 }
 
+// Keeps other processes from claiming or sizing slabs. The kernel drops it if its holder dies.
+class FileLock {
+ public:
+  explicit FileLock(int fd) : fd_(fd) {
+    while (lockf(fd, F_LOCK, 0) != 0) {
+      if (errno != EINTR) fail("cannot lock the loader's shared memory: ", std::strerror(errno));
+    }
+  }
+  ~FileLock() { std::ignore = lockf(fd_, F_ULOCK, 0); }
+  FileLock(const FileLock&) = delete;
+
+ private:
+  const int fd_;
+};
+
 void retire(std::shared_ptr<Mapping>& slab) {
   if (slab) std::exchange(slab, nullptr)->is_retired = true;
 }
 
 struct Slot {
   std::atomic<int> busy;
-  std::atomic<int64_t> size;  // workers look at it before they claim the slot
-  int64_t offset, room, used;
+  std::atomic<int64_t> size, room;
+  int64_t offset;
+  int64_t wanted;  // the size that its latest batch asks for
 
-  void reset() { size = offset = room = 0; }
+  void reset() {
+    size = 0;
+    room = 0;
+  }
 };
 
 }  // namespace
@@ -67,7 +92,6 @@ struct SlabUse {
   std::shared_ptr<Mapping> table, slab;
   Slot* slot;  // null once it is given back or detached
   int64_t slot_index;
-  forks::Span span;
   int users = 1;                                  // the lease and its holds
   std::vector<std::pair<int64_t, int64_t>> held;  // offset and end, in order
   bool is_leased = true, has_lost_part = false;
@@ -75,8 +99,7 @@ struct SlabUse {
 
   // Frees whatever nobody can see any more.
   void settle() {
-    if (users == 0) span.end();
-    if (!slab || span.is_inherited() || (slot && users > 0) || span.has_running_child()) return;
+    if (!slab || slab->is_inherited() || (slot && users > 0)) return;
     if (slot) {
       std::exchange(slot, nullptr)->busy = 0;
     } else if (!is_leased) {
@@ -100,7 +123,8 @@ struct SlabUse {
   }
 };
 
-Mapping::Mapping(int fd, int64_t offset, int64_t size) : offset(offset), size(size) {
+Mapping::Mapping(int fd, int64_t offset, int64_t size)
+    : offset(offset), size(size), process_(getpid()) {
   void* address =
       mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, offset);
   if (address == MAP_FAILED) fail_for_memory(size);
@@ -116,31 +140,36 @@ void Mapping::grow(int64_t new_size) {
   size = new_size;
 }
 
+bool Mapping::is_inherited() const {
+  return process_ != getpid();
+}
+
 Mapping::~Mapping() {
-  munmap(data, size);
+  if (!is_inherited() && !is_pinned) munmap(data, size);
 }
 
-Arena::Arena(int64_t in_flight) : Arena(in_flight, memfd_create("ddpsync", MFD_CLOEXEC)) {
-  loader_process_ = getpid();
-  table().end = table_->size;
-}
-
-Arena::Arena(int64_t in_flight, int fd)
-    : in_flight_(in_flight), slots_(2 * (in_flight + kMostHeld) + 8), fd_(fd), slabs_(slots_) {
+Arena::Arena(int64_t in_flight, bool is_pinned, int fd)
+    : slots_(2 * (in_flight + kMostHeld) + 8),
+      is_pinned_(is_pinned),
+      fd_(fd < 0 ? memfd_create("ddpsync", MFD_CLOEXEC) : fd),
+      loader_process_(fd < 0 ? getpid() : 0),
+      slabs_(slots_) {
   const int64_t bytes = whole_pages(sizeof(Table) + slots_ * sizeof(Slot));
-  if (fd < 0) fail_for_memory(bytes);
+  if (fd_ < 0) fail_for_memory(bytes);
   try {
-    commit(fd, 0, bytes);
-    table_ = std::make_shared<Mapping>(fd, 0, bytes);
+    commit(fd_, 0, bytes);
+    table_ = std::make_shared<Mapping>(fd_, 0, bytes);
   } catch (const Error&) {
-    close(fd);
+    close(fd_);
     throw;
   }
+  if (loader_process_) table().end = bytes;
 }
 
 Arena::~Arena() {
   const std::lock_guard lock(forks::mutex());
   if (loader_process_ == getpid()) {
+    forks::release_what_children_held();
     // A kept batch keeps the file alive, so all else in it has to go explicitly.
     for (const auto& use : uses_) {
       if (use->slot) use->detach();
@@ -156,7 +185,9 @@ Arena::Table& Arena::table() const {
 }
 
 int64_t Arena::claim(int64_t bytes, int64_t untrimmed) {
-  bytes = whole_pages(std::max<int64_t>(bytes, 1));
+  bytes = whole_pages(std::max<int64_t>({bytes, is_pinned_ ? untrimmed : 0, 1}));
+  const int64_t wanted = is_pinned_ ? with_margin(bytes) : bytes;
+  const FileLock lock(fd_);
   while (true) {
     // The smallest free slab that fits, or else the one that has to grow least.
     int64_t best = -1;
@@ -169,8 +200,9 @@ int64_t Arena::claim(int64_t bytes, int64_t untrimmed) {
     }
     if (best < 0) fail("all ", slots_, " slabs of the loader are busy. Please report this.");
     if (table()[best].busy.exchange(1)) continue;
+    table()[best].wanted = wanted;
     try {
-      make_room(best, bytes, untrimmed);
+      if (table()[best].size < bytes) grow(best, wanted, untrimmed);
     } catch (const Error&) {
       abandon(best);
       throw;
@@ -183,18 +215,33 @@ void Arena::abandon(int64_t slot) {
   table()[slot].busy = 0;
 }
 
-void Arena::make_room(int64_t index, int64_t bytes, int64_t untrimmed) {
+void Arena::grow(int64_t index, int64_t bytes, int64_t untrimmed) {
   Slot& slot = table()[index];
-  slot.used = bytes;
   if (bytes > slot.room) {
     release_pages(index);
-    slot.room = kGrowthRoom * std::max(bytes, whole_pages(untrimmed));
-    slot.offset = table().end.fetch_add(slot.room);
+    const int64_t room = kGrowthRoom * std::max(bytes, whole_pages(untrimmed));
+    slot.offset = table().end.fetch_add(room);
+    slot.room = room;
   }
-  if (bytes > slot.size) {
-    commit(fd_, slot.offset + slot.size, bytes - slot.size);
-    slot.size = bytes;
+  commit(fd_, slot.offset + slot.size, bytes - slot.size);
+  slot.size = bytes;
+}
+
+std::vector<std::shared_ptr<Mapping>> Arena::reserve(int64_t count, int64_t size) {
+  const FileLock lock(fd_);
+  std::vector<std::shared_ptr<Mapping>> reserved;
+  for (int64_t slot = 0; slot < std::min(count, slots_); ++slot) {
+    if (table()[slot].size == 0) grow(slot, whole_pages(size), 0);
+    reserved.push_back(slab(slot));
   }
+  return reserved;
+}
+
+void Arena::reclaim() {
+  const std::lock_guard lock(forks::mutex());
+  sweep();
+  for (int64_t slot = 0; slot < slots_; ++slot) abandon(slot);
+  for (const auto& use : uses_) use->slot->busy = 1;
 }
 
 void Arena::release_pages(int64_t index) {
@@ -208,7 +255,7 @@ std::shared_ptr<Mapping> Arena::slab(int64_t index) {
   const std::lock_guard lock(forks::mutex());
   std::shared_ptr<Mapping>& mapping = slabs_.at(index);
   const Slot& slot = table()[index];
-  const bool is_same_slab = mapping && mapping->offset == slot.offset;
+  const bool is_same_slab = mapping && mapping->offset == slot.offset && !mapping->is_inherited();
   if (is_same_slab && mapping->size == slot.size) return mapping;
   // Growing keeps the pages mapped, but a slab that the uploader has pinned must not move.
   if (is_same_slab && mapping.use_count() == 1) {
@@ -228,7 +275,7 @@ std::shared_ptr<Lease> Arena::lease(int64_t slot) {
   use->slot = &table()[slot];
   use->slot_index = slot;
   uses_.push_back(use);
-  recent_sizes_[leases_++ % recent_sizes_.size()] = use->slot->used;
+  recent_sizes_[leases_++ % recent_sizes_.size()] = use->slot->wanted;
   return std::make_shared<Lease>(std::move(use));
 }
 
@@ -245,25 +292,20 @@ void Arena::release_oversized_slabs() {
 
 void Arena::sweep() {
   const std::lock_guard lock(forks::mutex());
+  forks::release_what_children_held();
   release_oversized_slabs();
   int64_t attached = std::count_if(uses_.begin(), uses_.end(),
                                    [](const auto& use) { return use->slot && !use->is_leased; });
   for (const auto& use : uses_) {
-    use->settle();
     if (!use->slot || use->is_leased) continue;
-    use->sweeps_since_loss += use->has_lost_part && use->users > 0;
+    use->sweeps_since_loss += use->has_lost_part;
     if (use->sweeps_since_loss > kKeptAfter || attached > kMostHeld) {
       retire(slabs_[use->slot_index]);
       use->detach();
       --attached;
     }
   }
-  // A detached batch settles itself, unless it has to wait for a child.
-  const auto is_done = [](const auto& use) {
-    if (use->slot || use->span.has_running_child()) return false;
-    use->settle();
-    return true;
-  };
+  const auto is_done = [](const auto& use) { return !use->slot; };  // detached ones settle alone
   uses_.erase(std::remove_if(uses_.begin(), uses_.end(), is_done), uses_.end());
 }
 
@@ -286,8 +328,7 @@ Hold Lease::hold(int64_t offset, int64_t size) const {
   auto& held = use_->held;
   held.insert(std::upper_bound(held.begin(), held.end(), range), range);
   ++use_->users;
-  return Hold(use_->slab->data + offset, [use = use_, range](std::byte*) {
-    const std::lock_guard lock(forks::mutex());
+  return forks::hold_for_children(use_->slab->data + offset, [use = use_, range] {
     use->held.erase(std::lower_bound(use->held.begin(), use->held.end(), range));
     use->has_lost_part = true;
     --use->users;

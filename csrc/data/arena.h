@@ -9,6 +9,9 @@
 // Workers take whichever slab is free at the moment of writing, so there are only as many slabs as
 // batches in flight. A batch that the user keeps is detached: its slot starts afresh, and each of
 // its tensors returns its own pages to the system when it dies.
+//
+// An arena outlasts its workers. If its slabs are to be pinned, each takes the size of the
+// untrimmed batch and a margin, since a slab that grows has to be pinned again.
 #pragma once
 
 #include <array>
@@ -26,11 +29,17 @@ struct Mapping {
 
   // May move `data`.
   void grow(int64_t new_size);
+  // Whether a parent process made it. A forked child may lack the pages that its parent has pinned.
+  bool is_inherited() const;
 
   std::byte* data;
   const int64_t offset;
   int64_t size;
   bool is_retired = false;  // no further batch will arrive in it
+  bool is_pinned = false;   // if it still is when it dies, as at exit, it stays mapped
+
+ private:
+  const int process_;
 };
 
 class Lease;
@@ -40,10 +49,9 @@ using Hold = std::shared_ptr<std::byte>;
 
 class Arena {
  public:
-  // Makes an arena for this many batches in flight. The maker is its loader.
-  explicit Arena(int64_t in_flight);
-  // Takes over a descriptor of an existing arena, in a worker.
-  Arena(int64_t in_flight, int fd);
+  // The loader makes an arena for this many batches in flight. A worker that was not forked takes
+  // over a descriptor of it.
+  Arena(int64_t in_flight, bool is_pinned, int fd = -1);
   ~Arena();
   Arena(const Arena&) = delete;
 
@@ -60,17 +68,23 @@ class Arena {
   // In the loader, once a batch: detaches the batches that the user keeps, and frees slabs that
   // are far larger than any recent batch.
   void sweep();
+  // In the loader: returns the first `count` slabs, and makes those that are missing with `size`.
+  // Workers use no others while they are large enough and one is free.
+  std::vector<std::shared_ptr<Mapping>> reserve(int64_t count, int64_t size);
+  // In the loader, once all workers have ended: frees the slabs of batches that never arrived.
+  void reclaim();
 
  private:
   struct Table;
   Table& table() const;
-  void make_room(int64_t slot, int64_t bytes, int64_t untrimmed);
+  void grow(int64_t slot, int64_t bytes, int64_t untrimmed);
   void release_pages(int64_t slot);
   void release_oversized_slabs();
 
-  const int64_t in_flight_, slots_;
+  const int64_t slots_;
+  const bool is_pinned_;
   const int fd_;
-  int loader_process_ = 0;
+  const int loader_process_;  // 0 in a worker that was not forked
   std::shared_ptr<Mapping> table_;
   std::vector<std::shared_ptr<Mapping>> slabs_;  // as this process has them mapped
   std::vector<std::shared_ptr<struct SlabUse>> uses_;

@@ -1,33 +1,25 @@
 // Tracks which forked children are still running.
 //
-// A fork shares slabs instead of copying them, so a child would see a batch change once its parent
-// had dropped it. A slab that was in use at a fork therefore rests until that child has ended.
+// A fork shares slabs instead of copying them, so a child would see a tensor change once its parent
+// had dropped it. Memory that was in use at a fork therefore rests until that child has ended.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
+#include <functional>
+#include <memory>
 #include <mutex>
 
 namespace ddpsync::forks {
 
-// Guards all slab bookkeeping of this process, and is never held across a fork.
+// Guards all slab bookkeeping of this process, and is never held across a fork. Callers of the two
+// functions below hold it.
 std::recursive_mutex& mutex();
 
-// The span during which a batch is in use. Callers hold the mutex.
-class Span {
- public:
-  Span();
-  ~Span() { end(); }
-  Span(const Span&) = delete;
+// `release` runs, under the mutex, once the result is gone and so are the children that were forked
+// while it lived. It never runs in a child.
+std::shared_ptr<std::byte> hold_for_children(std::byte* data, std::function<void()> release);
 
-  void end();
-  // Whether this process is itself a child that inherited the span.
-  bool is_inherited() const;
-  // Whether a child that was forked during the span is still running.
-  bool has_running_child() const;
-
- private:
-  int process_;
-  uint64_t first_fork_, end_fork_ = UINT64_MAX;
-};
+// Runs the releases that were waiting for children that have now ended.
+void release_what_children_held();
 
 }  // namespace ddpsync::forks

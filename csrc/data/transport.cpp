@@ -1,11 +1,9 @@
 // Moves a batch's payload into a slab and out of it again. See Note [Slabs].
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "core/cuts.h"
-#include "core/gpu.h"
+#include "core/upload.h"
 #include "data/arena.h"
 #include "data/payload.h"
 
@@ -55,11 +53,7 @@ py::object piece_in_slab(const Lease& lease, const Piece& piece) {
   c10::Storage storage(c10::Storage::use_byte_size_t(), piece.bytes,
                        at::DataPtr(hold->get(), hold, let_go, at::kCPU), c10::GetCPUAllocator(),
                        /*resizable=*/true);
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      c10::scalarTypeToTypeMeta(piece.layout().dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(piece.sizes, piece.strides);
-  return wrap(std::move(tensor));
+  return wrap(tensor_over(std::move(storage), piece.layout()));
 }
 
 py::list open_on_host(const Lease& lease, std::string_view manifest) {
@@ -71,65 +65,73 @@ py::list open_on_host(const Lease& lease, std::string_view manifest) {
   return values;
 }
 
-// One transfer of the tensors' bytes, on the current stream, then one pass that splits them up.
-// The caller keeps the lease until that stream has got past them. Other pieces stay on the host.
-py::list open_on_device(const Lease& lease, std::string_view manifest, at::Device device) {
-  const Pieces pieces = read_manifest(manifest);
-  int64_t end = 0;
-  for (const Piece& piece : pieces) {
-    if (piece.kind == Piece::Kind::kTensor) end = piece.offset + piece.bytes;
-  }
-  const c10::DeviceGuard guard(device);
-  const at::Tensor buffer = at::from_blob(lease.slab()->data, {end}, at::kByte)
-                                .to(device, at::kByte, /*non_blocking=*/true);
-  const bool is_fused = can_pack(device, device);
-  py::list values;
-  Copies copies;
-  for (const Piece& piece : pieces) {
-    if (piece.kind != Piece::Kind::kTensor) {
-      values.append(piece.copy_from(lease.slab()->data));
-      continue;
-    }
-    at::Tensor tensor = allocate(piece.layout(), device);
-    if (piece.bytes > 0 && is_fused) {
-      copies.add(plain_copy(bytes_of(buffer) + piece.offset, bytes_of(tensor), piece.bytes));
-    } else if (piece.bytes > 0) {
-      flat_bytes(tensor).copy_(buffer.narrow(0, piece.offset, piece.bytes));
-    }
-    values.append(wrap(std::move(tensor)));
-  }
-  if (is_fused) copies.run(device);
-  return values;
-}
+// A slab's tensors on their way to a GPU, in one transfer. Other pieces stay on the host.
+class SlabUpload {
+ public:
+  SlabUpload(std::shared_ptr<Lease> lease, std::string_view manifest, at::Device device)
+      : lease_(std::move(lease)), pieces_(read_manifest(manifest)), upload_({stretch()}, device) {}
 
-void record_on_current_stream(const py::list& values, at::Device device) {
-  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  for (const py::handle value : values) {
-    if (is_tensor(value)) gpu::record_use(THPVariable_Unpack(value.ptr()), stream);
+  // Returns the pieces, ready for the current stream. Call it once.
+  py::list open() {
+    std::vector<Upload::Part> parts;
+    for (const Piece& piece : pieces_) {
+      if (piece.kind == Piece::Kind::kTensor) parts.push_back({piece.offset, piece.layout(), {}});
+    }
+    std::vector<at::Tensor> tensors;
+    {
+      const py::gil_scoped_release unlocked;
+      tensors = upload_.unpack(parts);
+    }
+    py::list values;
+    auto tensor = tensors.begin();
+    for (const Piece& piece : pieces_) {
+      values.append(piece.kind == Piece::Kind::kTensor ? wrap(std::move(*tensor++))
+                                                       : piece.copy_from(lease_->slab()->data));
+    }
+    return values;
   }
-}
+
+ private:
+  at::Tensor stretch() const {
+    int64_t end = 0;
+    for (const Piece& piece : pieces_) {
+      if (piece.kind == Piece::Kind::kTensor) end = piece.offset + piece.bytes;
+    }
+    return at::from_blob(lease_->slab()->data, {end}, at::kByte);
+  }
+
+  const std::shared_ptr<Lease> lease_;  // outlives the upload, so no worker writes under it
+  const Pieces pieces_;
+  Upload upload_;
+};
 
 }  // namespace
 
 void bind_transport(py::module_& module) {
-  module.def("defer_stack", &defer_stack);
-  module.def("record_on_current_stream", &record_on_current_stream);
+  using namespace py::literals;
+  module.def("defer_stack", &defer_stack, "samples"_a);
+  module.def("wait_for_uploads", &wait_for_uploads, "device"_a);
   py::class_<Mapping, std::shared_ptr<Mapping>>(module, "Slab")
       .def_property_readonly(
           "address", [](const Mapping& slab) { return reinterpret_cast<uintptr_t>(slab.data); })
       .def_readonly("size", &Mapping::size)
-      .def_readonly("is_retired", &Mapping::is_retired);
+      .def_readonly("is_retired", &Mapping::is_retired)
+      .def_readwrite("is_pinned", &Mapping::is_pinned);
   py::class_<Lease, std::shared_ptr<Lease>>(module, "Lease")
       .def_property_readonly("slab", &Lease::slab)
-      .def("open_on_host", &open_on_host)
-      .def("open_on_device", &open_on_device);
+      .def("open_on_host", &open_on_host, "manifest"_a);
+  py::class_<SlabUpload>(module, "SlabUpload")
+      .def(py::init<std::shared_ptr<Lease>, std::string_view, at::Device>(), "lease"_a,
+           "manifest"_a, "device"_a)
+      .def("open", &SlabUpload::open);
   py::class_<Arena>(module, "Arena")
-      .def(py::init<int64_t>())
-      .def(py::init<int64_t, int>())
+      .def(py::init<int64_t, bool, int>(), "in_flight"_a, "is_pinned"_a, "fd"_a = -1)
       .def_property_readonly("fd", &Arena::fd)
-      .def("load", &load)
-      .def("lease", &Arena::lease)
-      .def("sweep", &Arena::sweep);
+      .def("load", &load, "payload"_a)
+      .def("lease", &Arena::lease, "slot"_a)
+      .def("reserve", &Arena::reserve, "count"_a, "size"_a)
+      .def("sweep", &Arena::sweep)
+      .def("reclaim", &Arena::reclaim);
 }
 
 }  // namespace ddpsync

@@ -17,6 +17,7 @@ from ddpsync.errors import CommunicationError, DdpsyncError
 T = TypeVar("T")
 Group = dist.ProcessGroup | None
 _CPU = torch.device("cpu")
+_USUAL_OUTCOME_BYTES = 960  # longer ones take a second round
 
 
 class Ranks:
@@ -29,7 +30,10 @@ class Ranks:
         self.rank: int = group.rank() if group else 0
         self.size = len(self.members)
         self._has_host_backend = not group or _torch_private.has_cpu_backend(group)
+        self._has_nccl = group is not None and "cuda:nccl" in dist.get_backend_config(group)
         self._bound_device = group.bound_device_id if group else None
+        self._suggested_gpu: torch.device | None = None
+        self._collectives = 0  # numbers the messages, so that a stale one cannot pass for new
         self.checked_specs: set[str] = set()
         self.default_spec: object = None  # of the latest call that had a step and no spec
         self.calls: dict[str, int] = {}  # by spec, for draws without a step
@@ -67,9 +71,18 @@ class Ranks:
             )
         return self.members.index(src)
 
+    def suggest_device(self, device: torch.device | None) -> None:
+        """Names this rank's GPU, for a program that has not made it current."""
+        if device and device.type == "cuda":
+            self._suggested_gpu = device
+
     def broadcast(self, tree: T, root: int, problem: str = "") -> T:
         """Raises `problem`, if any, after taking part. The source's is raised on every rank."""
-        return cast(T, self._collective(_C.broadcast, tree, problem, root, self.members[root]))
+        find_gpu = (
+            self._gpu if self.size > 1 and self._has_host_backend and self._has_nccl else None
+        )
+        source = self.members[root]
+        return cast(T, self._collective(_C.broadcast, tree, problem, root, source, find_gpu))
 
     def exchange(self, compute: Callable[[], T]) -> list[T]:
         """Returns every rank's `compute()`. If one of them raises, all ranks do."""
@@ -80,7 +93,8 @@ class Ranks:
             outcome = pickle.dumps((compute(), ""))
         except Exception as error:
             failure, outcome = error, pickle.dumps((None, describe(error)))
-        outcomes = [pickle.loads(each) for each in self._collective(_C.all_gather_bytes, outcome)]
+        gathered = self._collective(_C.all_gather_bytes, outcome, _USUAL_OUTCOME_BYTES)
+        outcomes = [pickle.loads(each) for each in gathered]
         if failure:
             raise failure
         for member, (_, problem) in zip(self.members, outcomes, strict=True):
@@ -96,7 +110,9 @@ class Ranks:
 
     def count(self, flag: bool) -> int:
         """The number of ranks whose flag is set."""
-        return int(flag if self.size == 1 else self._collective(_C.all_sum, int(flag)))
+        if self.size == 1:
+            return int(flag)
+        return sum(map(len, self._collective(_C.all_gather_bytes, b"1" if flag else b"", 1)))
 
     def require_equal(self, what: str, values: Sequence[Any], fix: str) -> None:
         for member, value in zip(self.members, values, strict=True):
@@ -108,13 +124,19 @@ class Ranks:
 
     def _collective(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if self.size == 1:
-            return function(*arguments, None, _CPU)
+            return function(*arguments, None, _CPU, 0)
         device = _CPU if self._has_host_backend else self._gpu()
         for listener in wait_listeners:
             listener(True)
+        self._collectives += 1
         try:
-            return function(*arguments, self._group(), device)
+            return function(*arguments, self._group(), device, self._collectives)
         except _C.CollectiveError as error:
+            if "Duplicate GPU" in str(error):
+                raise CommunicationError(
+                    f"rank {self.global_rank} and another both communicate on {self._gpu()}, which "
+                    "NCCL refuses. Call torch.cuda.set_device with each rank's own GPU first."
+                ) from error
             raise CommunicationError.from_backend(self.global_rank, error) from None
         finally:
             for listener in wait_listeners:
@@ -122,9 +144,11 @@ class Ranks:
 
     def _gpu(self) -> torch.device:
         """NCCL hangs if a rank changes its GPU, and many programs never make theirs current."""
-        if (current := as_device("cuda")).index == 0 and self._bound_device is None:
+        current = as_device("cuda")
+        if current.index == 0 and self._bound_device is None:
             used = filter(torch.cuda.memory_reserved, range(torch.cuda.device_count()))
-            self._bound_device = next((torch.device("cuda", index) for index in used), None)
+            first_used = next((torch.device("cuda", index) for index in used), None)
+            self._bound_device = self._suggested_gpu or first_used
         return self._bound_device or current
 
 
@@ -139,9 +163,14 @@ def describe(error: Exception) -> str:
 
 
 def broadcast(tree: T, src: int | None = None, group: Group = None) -> T:
-    """Returns the source rank's small tensors, numbers, strings and Nones, by one collective.
+    """Returns the source rank's small tensors, numbers, strings and Nones, in one message.
 
-    Every rank passes a tree with the same keys, shapes and dtypes. `src` is a global rank.
+    Args:
+        tree: The values on the source, and placeholders on the others. Every rank passes the same
+            keys, and tensors of the same shapes and dtypes. A tensor arrives on the device of the
+            one that it replaces.
+        src: The global rank of the source. The default is the group's first rank.
+        group: The process group. The default is the whole job.
 
     >>> broadcast({"stage": "finetune", "scale": torch.tensor(2.0)})
     {'stage': 'finetune', 'scale': tensor(2.)}

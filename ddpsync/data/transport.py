@@ -14,20 +14,20 @@ from ddpsync.errors import DdpsyncError
 
 
 class Slabs:
-    """The shared memory of one set of workers. They inherit it, under fork and spawn alike."""
+    """A loader's shared memory. Its workers inherit it, under fork and spawn alike."""
 
-    def __init__(self, in_flight: int) -> None:
-        self._in_flight = in_flight
+    def __init__(self, in_flight: int, is_pinned: bool = False) -> None:
+        self.in_flight, self._is_pinned = in_flight, is_pinned
         self._name = uuid.uuid4().int
-        self.arena = _C.Arena(in_flight)
+        self.arena = _C.Arena(in_flight, is_pinned)
         _receivers[self._name] = self
 
-    def __getstate__(self) -> tuple[int, int, Any]:
-        return self._in_flight, self._name, DupFd(self.arena.fd)
+    def __getstate__(self) -> tuple[int, bool, int, Any]:
+        return self.in_flight, self._is_pinned, self._name, DupFd(self.arena.fd)
 
-    def __setstate__(self, state: tuple[int, int, Any]) -> None:
-        self._in_flight, self._name, descriptor = state
-        self.arena = _C.Arena(self._in_flight, descriptor.detach())
+    def __setstate__(self, state: tuple[int, bool, int, Any]) -> None:
+        self.in_flight, self._is_pinned, self._name, descriptor = state
+        self.arena = _C.Arena(self.in_flight, self._is_pinned, descriptor.detach())
 
     def send(self, batch: Any) -> "_BatchHandle":
         try:

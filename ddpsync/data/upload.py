@@ -1,8 +1,10 @@
-"""Takes shared batches to a GPU on a side stream, straight from their slabs."""
+"""Takes shared batches to a GPU, straight from their slabs.
+
+See Note [Upload] in csrc/core/upload.h.
+"""
 
 import collections
 import contextlib
-import functools
 import os
 import warnings
 import weakref
@@ -14,64 +16,63 @@ import torch
 from ddpsync import _C
 from ddpsync.core.trimming import rebuild
 from ddpsync.data.serialization import deserialize
-from ddpsync.data.transport import SharedBatch
+from ddpsync.data.transport import SharedBatch, Slabs
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
-_MOST_PENDING = 2
-
-
-@functools.cache
-def side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One a device, because torch's allocator reuses memory only within a stream."""
-    return torch.cuda.Stream(device, priority=-1)
+# How many batches the host may hand over before the GPU has got to them.
+_MOST_LEAD = 3
 
 
 class Uploader:
-    """Pins each slab once, and holds it until the copy out of it has ended."""
+    """Pins a loader's slabs at its first batch, and keeps them pinned while it lives."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = side_stream(device)
+    def __init__(self, slabs: Slabs, device: torch.device) -> None:
+        self._slabs = slabs
         self._pinned: set[_C.Slab] = set()
         self._can_pin = True
-        self._pending: collections.deque[tuple[torch.cuda.Event, _C.Lease]] = collections.deque()
-        finalizer = weakref.finalize(self, _release, os.getpid(), self._pending, self._pinned)
-        finalizer.atexit = False
+        self._handed_over: collections.deque[torch.cuda.Event] = collections.deque()
+        weakref.finalize(self, _unpin_all, os.getpid(), self._pinned, device).atexit = False
 
-    def start(self, shared: SharedBatch) -> Callable[[], Any]:
-        """Starts the upload. Calling the result makes the batch ready on the current stream."""
-        pending = self._pending
-        while pending and (len(pending) >= _MOST_PENDING or pending[0][0].query()):
-            pending[0][0].synchronize()
-            pending.popleft()
-        with torch.cuda.stream(self._stream):  # it selects the device, so no other gets a context
-            self._pin(shared.lease.slab)
-            pieces = shared.lease.open_on_device(shared.manifest, self._device)
-            batch = deserialize(shared.skeleton, pieces)
-        uploaded = self._stream.record_event()
-        pending.append((uploaded, shared.lease))
-        has_other_tensors = shared.has_other_tensors
+    def start(self, shared: SharedBatch, device: torch.device) -> Callable[[], Any]:
+        """Starts the upload. Calling the result gives the batch, ready on the current stream."""
+        while len(self._handed_over) >= _MOST_LEAD:  # each of them holds a buffer on the GPU
+            self._handed_over.popleft().synchronize()
+        with torch.cuda.device(device):  # or pinning would make a context on GPU 0
+            self._pin_slabs(shared.lease.slab)
+        upload = _C.SlabUpload(shared.lease, shared.manifest, device)
 
         def finish() -> Any:
-            torch.cuda.current_stream(self._device).wait_event(uploaded)
-            _C.record_on_current_stream(pieces, self._device)
-            return rebuild(batch, self._device) if has_other_tensors else batch
+            pieces = upload.open()
+            self._handed_over.append(torch.cuda.current_stream(device).record_event())
+            try:
+                batch = deserialize(shared.skeleton, pieces)
+            except Exception:  # an object needs its state on the host, as a torch.Generator does
+                return rebuild(shared.open(), device)
+            return rebuild(batch, device) if shared.has_other_tensors else batch
 
         return finish
 
-    def _pin(self, slab: _C.Slab) -> None:
-        for retired in [each for each in self._pinned if each.is_retired]:
+    def _pin_slabs(self, arrived: _C.Slab) -> None:
+        slabs = [arrived]
+        if self._can_pin and not self._pinned:
+            # Beside those in flight, one has just been handed over and one has just arrived.
+            slabs += self._slabs.arena.reserve(self._slabs.in_flight + 2, arrived.size)
+        for retired in [slab for slab in self._pinned if slab.is_retired]:
             self._pinned.remove(retired)
-            torch.cuda.cudart().cudaHostUnregister(retired.address)
-        if slab in self._pinned or not self._can_pin:
-            return
+            _unpin(retired)
+        for slab in slabs:
+            if self._can_pin and not slab.is_pinned:
+                self._pin(slab)
+
+    def _pin(self, slab: _C.Slab) -> None:
         status = int(torch.cuda.cudart().cudaHostRegister(slab.address, slab.size, _PORTABLE))
         if status == 0:
+            slab.is_pinned = True
             self._pinned.add(slab)
             return
         self._can_pin = False
         with contextlib.suppress(RuntimeError):  # CUDA would blame the step's next kernel
-            torch.ones(1, device=self._device)
+            torch.ones(1, device="cuda")
         warnings.warn(
             f"cannot pin {slab.size} bytes (CUDA error {status}), so uploads will be slower. Lower "
             "num_workers or prefetch_factor.",
@@ -79,9 +80,14 @@ class Uploader:
         )
 
 
-def _release(owner: int, pending: Any, pinned: set[_C.Slab]) -> None:
+def _unpin(slab: _C.Slab) -> None:
+    torch.cuda.cudart().cudaHostUnregister(slab.address)
+    slab.is_pinned = False
+
+
+def _unpin_all(owner: int, pinned: set[_C.Slab], device: torch.device) -> None:
     if owner == os.getpid():  # a forked child must not touch CUDA
-        for uploaded, _ in pending:
-            uploaded.synchronize()
-        for slab in pinned:
-            torch.cuda.cudart().cudaHostUnregister(slab.address)
+        with torch.cuda.device(device):
+            _C.wait_for_uploads(device)  # the garbage collector may drop a pending one only later
+            for slab in pinned:
+                _unpin(slab)

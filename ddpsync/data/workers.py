@@ -1,6 +1,10 @@
 """Runs torch's `DataLoader` on tasks, and opens what comes back."""
 
+import contextlib
 import dataclasses
+import gc
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -28,12 +32,24 @@ def _unchanged(result: Any) -> Any:
     return result
 
 
+class _Route:
+    """The way from workers to the training loop: slabs, and for a GPU their uploader."""
+
+    def __init__(self, in_flight: int, device: torch.device | None) -> None:
+        gpu = device if device and device.type == "cuda" else None
+        self.slabs = Slabs(in_flight, is_pinned=gpu is not None)
+        self.uploader = Uploader(self.slabs, gpu) if gpu else None
+
+
 class Workers:
     """A loader's workers, for all its passes."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
         self._persistent: _Pool | None = None
+        # Each pool borrows the route, so that slabs are made and pinned once. A second pool that
+        # runs at the same time makes its own.
+        self._idle_routes: list[_Route] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workers, (self._options,)
@@ -41,30 +57,37 @@ class Workers:
     def start(
         self, fetcher: Fetcher, tasks: Iterable[Task], seed: int, device: torch.device | None
     ) -> "Prefetcher":
-        pool = self._persistent or _Pool(fetcher, self._options, device)
+        pool = self._persistent or _Pool(fetcher, self._options, device, self._idle_routes)
         if pool.is_persistent:
             self._persistent = pool
         return pool.start(tasks, seed)
 
 
 class _Pool:
-    """A `DataLoader` with its slabs. It lasts one pass, or many with `persistent_workers`."""
+    """A `DataLoader` and its processes. It lasts one pass, or many with `persistent_workers`."""
 
     def __init__(
-        self, fetcher: Fetcher, options: dict[str, Any], device: torch.device | None
+        self,
+        fetcher: Fetcher,
+        options: dict[str, Any],
+        device: torch.device | None,
+        idle_routes: list[_Route],
     ) -> None:
         self.count: int = options["num_workers"]
         self.device = device
-        self.slabs = Slabs(self.count * (options["prefetch_factor"] or 2)) if self.count else None
-        self.uploader = (
-            Uploader(device) if self.count and device and device.type == "cuda" else None
-        )
         self.is_persistent: bool = options["persistent_workers"]
         self.passes = 0
+        self.route: _Route | None = None
+        if self.count:
+            in_flight = self.count * (options["prefetch_factor"] or 2)
+            self.route = idle_routes.pop() if idle_routes else _Route(in_flight, device)
+        self._idle_routes = idle_routes
         self._tasks = _Tasks()
         self._generator = torch.Generator()  # or torch would draw from the global one
         fetcher = dataclasses.replace(
-            fetcher, slabs=self.slabs, device=None if self.count else device
+            fetcher,
+            slabs=self.route.slabs if self.route else None,
+            device=None if self.route else device,
         )
         self._loader = DataLoader(
             fetcher,
@@ -76,12 +99,57 @@ class _Pool:
             **options,
         )
 
-    def start(self, tasks: Iterable[Task], key: int) -> "Prefetcher":
+    def start(self, tasks: Iterable[Task], seed: int) -> "Prefetcher":
         self._tasks.current = tasks
-        self._generator.manual_seed(key)
+        self._generator.manual_seed(seed)
         self.passes += 1
-        return Prefetcher(self, iter(self._loader))
+        with _garbage_kept_from_children(), _on_the_host():
+            return Prefetcher(self, iter(self._loader))
 
+    def stop(self, results: Iterator[Any]) -> None:
+        if self.route is None or self.is_persistent:
+            return
+        route, self.route = self.route, None
+        # A worker that would not end might still write to its slab.
+        if _torch_private.stop_workers(results) and not self._idle_routes:
+            route.slabs.arena.reclaim()
+            self._idle_routes.append(route)
+
+
+def _on_the_host() -> contextlib.AbstractContextManager[Any]:
+    """Undoes `torch.set_default_device`, which fails `DataLoader`'s seeding and forked workers."""
+    cpu = torch.device("cpu")
+    return contextlib.nullcontext() if torch.get_default_device() == cpu else cpu
+
+
+_paused_collectors: list[bool] = []  # for each start under way, whether the collector was on
+
+
+@contextlib.contextmanager
+def _garbage_kept_from_children() -> Iterator[None]:
+    """Collecting a parent's garbage could call CUDA, which aborts a forked child.
+
+    So the collector pauses here until the child has frozen all that it inherits. Freezing in the
+    parent would do too, but its undoing would also undo a `gc.freeze()` of the user's.
+    """
+    _paused_collectors.append(gc.isenabled())
+    gc.disable()
+    try:
+        yield
+    finally:
+        if _paused_collectors.pop():
+            gc.enable()
+
+
+def _freeze_inheritance() -> None:
+    if _paused_collectors:
+        gc.freeze()
+        if any(_paused_collectors):
+            gc.enable()
+        _paused_collectors.clear()
+
+
+os.register_at_fork(after_in_child=_freeze_inheritance)
 
 Delivery = tuple[int, Callable[[], Any]]
 
@@ -89,16 +157,16 @@ Delivery = tuple[int, Callable[[], Any]]
 class Prefetcher:
     """The batches of one pass. For a GPU it stays one batch ahead, to upload during the step."""
 
-    def __init__(self, workers: _Pool, results: Iterator[Any]) -> None:
-        self._workers = workers
-        self.device = workers.device
-        self._pass = workers.passes
+    def __init__(self, pool: _Pool, results: Iterator[Any]) -> None:
+        self._pool = pool
+        self.device = pool.device
+        self._pass = pool.passes
         self._results = results
         self._ahead: Delivery | Exception | None = None
 
     def next(self) -> tuple[int, Any]:
         """Returns the next batch and its size, or (0, None) at the end."""
-        if self._pass != self._workers.passes:
+        if self._pass != self._pool.passes:
             raise DdpsyncError(
                 "a newer iterator has taken over this loader's persistent workers. Use one "
                 "iterator at a time, or pass persistent_workers=False."
@@ -109,28 +177,31 @@ class Prefetcher:
                 raise delivery
             finally:
                 del delivery  # or its traceback would keep it, this frame and a batch in a cycle
-        if self._workers.uploader and delivery[0]:
+        size, batch = delivery[0], delivery[1]()  # first, as looking past the end stops the workers
+        if self._pool.route and self._pool.route.uploader and size:
             try:
                 self._ahead = self._receive()
             except Exception as error:  # it belongs to the next batch, and must not cost this one
                 self._ahead = error
-        return delivery[0], delivery[1]()
+        return size, batch
 
-    def close(self) -> None:
-        if self._workers.count and not self._workers.is_persistent:
-            _torch_private.stop_workers(self._results)
+    def close(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Ends the pass. At exit the workers have ended already, and modules are half gone."""
+        if not is_exiting():
+            results, self._results, self._ahead = self._results, iter(()), None
+            self._pool.stop(results)
 
     def _receive(self) -> Delivery:
-        workers = self._workers
+        route, device = self._pool.route, self.device
         # A stream has ended once all its workers in a row have nothing.
-        for _ in range(max(workers.count, 1)):
+        for _ in range(max(self._pool.count, 1)):
             size, batch = next(self._results, (0, None))
             if size:
                 break
-        if workers.slabs:
-            workers.slabs.arena.sweep()
-        if isinstance(batch, SharedBatch):
-            if workers.uploader:
-                return size, workers.uploader.start(batch)
-            batch = rebuild(batch.open(), workers.device) if workers.device else batch.open()
+        if route:
+            route.slabs.arena.sweep()
+        if route and isinstance(batch, SharedBatch):
+            if route.uploader and device:
+                return size, route.uploader.start(batch, device)
+            batch = rebuild(batch.open(), device) if device else batch.open()
         return size, lambda: batch

@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpsync import broadcast
+from ddpsync.core.ranks import Ranks
+from tests.gpus import occupy_the_stream
 from tests.helpers import assert_same, counting_collectives, refused
 
 
@@ -29,7 +31,7 @@ def mixed(rank, device):
     }
 
 
-@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.ranks(1, 2, 3, backends=["gloo", "nccl", "both"])
 def test_values_arrive_with_their_type_dtype_and_device(process):
     for src in range(process.world_size):
         tree = mixed(process.rank, process.device)
@@ -62,7 +64,7 @@ def test_keys_that_read_alike(process):
 
 
 def test_every_length_around_the_fixed_part_and_up_to_the_limit(process):
-    for length in [*range(4020, 4040), 16 << 20]:
+    for length in [*range(4005, 4025), 16 << 20]:
         values = torch.full((length,), process.rank + 1, dtype=torch.uint8, device=process.device)
         assert_same(broadcast(values), torch.ones_like(values))
 
@@ -114,12 +116,47 @@ def test_a_bad_source_raises_on_every_rank(process):
 
 @pytest.mark.ranks(2, backends=["nccl", "both"])
 def test_host_values_do_not_wait_for_queued_kernels(process):
-    broadcast(0)
-    torch.cuda._sleep(2_000_000_000)
-    busy = torch.cuda.current_stream().record_event()
+    ranks = Ranks.of(None)
+    for is_warm in (False, True):  # loading kernels may wait
+        busy = occupy_the_stream(is_warm)
+        assert broadcast(process.rank) == ranks.share(process.rank) == 0
+        assert ranks.exchange(lambda: process.rank) == [0, 1]
+        assert not (is_warm and busy.query())
+        busy.synchronize()
+
+
+@pytest.mark.ranks(2, backends=["nccl", "both"])
+def test_gpu_tensors_are_sent_after_the_kernels_that_write_them(process):
+    values = torch.zeros(3, device=process.device)
+    broadcast(values)
+    occupy_the_stream(0.3)
+    assert broadcast(values.fill_(process.rank + 5)).tolist() == [5] * 3
+
+
+@pytest.mark.ranks(2, backends=["both"])
+def test_the_sources_tensors_decide_between_gloo_and_nccl(process):
+    nccl = dist.group.WORLD._get_backend(torch.device("cuda"))
+    for devices, by_nccl in [(("cuda", "cuda"), 1), (("cuda", "cpu"), 1), (("cpu", "cuda"), 0)]:
+        before, device = nccl._get_sequence_number_for_group(), devices[process.rank]
+        received = broadcast(torch.full((3,), process.rank + 7, device=device))
+        assert received.tolist() == [7] * 3 and received.device.type == device
+        assert nccl._get_sequence_number_for_group() - before == by_nccl
+    if process.rank == 0:
+        broadcast(torch.ones(2, device="cuda"))
+    else:
+        with refused("is a object"):
+            broadcast(object())
     assert broadcast(process.rank) == 0
-    assert not busy.query()
-    busy.synchronize()
+
+
+@pytest.mark.ranks(3)
+def test_the_collectives_of_the_other_layers(process):
+    ranks = Ranks.of(None)
+    for length in (0, 900, 970, 100_000):
+        texts = [str(rank) * length * (rank % 2) for rank in range(3)]
+        assert ranks.exchange(lambda texts=texts: texts[process.rank]) == texts
+        assert ranks.share(str(process.rank) * 5 * length) == "0" * 5 * length
+    assert [ranks.count(process.rank >= least) for least in range(4)] == [3, 2, 1, 0]
 
 
 simple = (

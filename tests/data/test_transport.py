@@ -8,7 +8,6 @@ import resource
 import signal
 import types
 import warnings
-import weakref
 
 import numpy as np
 import psutil
@@ -25,6 +24,7 @@ from tests.helpers import (
     Cycles,
     arena_files,
     assert_same,
+    python,
     refused,
     slab_bytes,
 )
@@ -238,6 +238,45 @@ def test_keeping_one_leaf_returns_the_rest_of_its_batch():
     assert all(leaf.min() == 1 for leaf in kept)
 
 
+def shared_bytes_in_memory():
+    """Also of arenas that are closed, and live on in the mappings of kept tensors."""
+    maps = psutil.Process().memory_maps()
+    return sum(each.rss for each in maps if "memfd:ddpsync" in each.path)
+
+
+def test_keeping_one_leaf_of_each_epochs_last_batch_leaks_nothing():
+    """That batch is alive when the next epoch forks its worker."""
+    large = 1 << 22
+    loader = Loader(
+        [{"small": torch.ones(1 << 14), "large": torch.ones(large // 4)}] * 4, num_workers=1
+    )
+    kept = []
+    for _ in range(12):
+        for batch in loader:  # noqa: B007
+            pass
+        kept.append(batch["small"])
+        assert shared_bytes_in_memory() < 8 * large
+    bystander = iter(Loader(range(9), num_workers=1))
+    next(bystander)
+    del batch, loader
+    assert shared_bytes_in_memory() < 1.5 * large  # the bystander's worker can still see one
+    bystander.close()
+    assert shared_bytes_in_memory() < 13 * (1 << 17) and all(leaf.min() == 1 for leaf in kept)
+
+
+def test_slabs_outlast_their_workers_and_abandoned_passes():
+    dataset = Cycles(12)
+    loader = Loader(dataset, num_workers=2, training=False)
+    check(next(iter(loader)), dataset, 0)
+    (arena,) = [path.stat().st_ino for path in arena_files()]
+    for _ in range(25):
+        next(iter(loader))
+    assert [path.stat().st_ino for path in arena_files()] == [arena]
+    assert slab_bytes() <= 7 * (8192 * 4 * 12 + 8192)
+    for index, pair in enumerate(zip(loader, loader, strict=True)):
+        check(pair[0], dataset, index), check(pair[1], dataset, index)
+
+
 def test_slabs_shrink_after_one_huge_batch():
     loader = Loader(
         [torch.ones(1 << 23)] + [torch.ones(1 << 15)] * 200, num_workers=1, persistent_workers=True
@@ -263,21 +302,34 @@ def test_persistent_workers_serve_one_iterator():
 
 
 def test_a_worker_leaves_the_garbage_of_its_parent_alone():
-    class Cyclic:
-        pass
+    script = """
+import gc, os, weakref, ddpsync
+class Cyclic:
+    pass
+def litter():
+    global garbage
+    cyclic = Cyclic()
+    cyclic.itself, garbage = cyclic, weakref.ref(cyclic)
+gc.freeze()
+os.register_at_fork(before=litter, after_in_child=gc.collect)
+look = lambda samples: (garbage() is not None, gc.isenabled())
+print(*ddpsync.Loader([0], num_workers=1, collate_fn=look), gc.isenabled())
+print(gc.get_freeze_count() > 10_000)
+"""
+    assert python("-c", script).stdout == "(True, True) True\nTrue\n"
 
-    def collects(samples):
-        gc.collect()
-        return garbage() is None
 
-    gc.disable()
-    try:
-        cyclic = Cyclic()
-        cyclic.itself, garbage = cyclic, weakref.ref(cyclic)
-        del cyclic
-        assert list(Loader(range(1), num_workers=1, collate_fn=collects)) == [False]
-    finally:
-        gc.enable()
+@pytest.mark.parametrize("persistent", [False, True])
+def test_exit_with_a_live_iterator_is_quiet(device, persistent):
+    script = f"""
+import ddpsync
+options = dict(num_workers=1, persistent_workers={persistent}, device="{device}")
+batches = iter(ddpsync.Loader(range(9), **options))
+ddpsync.data.workers.also_kept = batches
+print(next(batches).item())
+"""
+    done = python("-W", "ignore", "-c", script)
+    assert (done.stdout, done.stderr) == ("0\n", "")
 
 
 def die_at_three(samples):

@@ -1,7 +1,9 @@
-import contextlib
+"""Batches on their way from workers to a GPU. tests/core/test_gpu.py has the other uploads."""
+
 import gc
+import itertools
 import pickle
-from pathlib import Path
+import types
 
 import pytest
 import torch
@@ -9,130 +11,205 @@ from torch.utils.data import default_collate
 
 from ddpsync import Loader
 from ddpsync.core.trimming import named_tensors
-from ddpsync.data import upload, workers
 from ddpsync.data.transport import Slabs
-from tests.helpers import (
-    SPEC,
-    Cycles,
-    assert_same,
-)
+from ddpsync.data.upload import Uploader
+from tests.gpus import held_bytes, occupy_the_stream
+from tests.helpers import SPEC, Cycles, arena_files, assert_same, count_of
+
+needs_cuda = pytest.mark.needs_cuda
 
 
-@pytest.mark.needs_cuda
-def test_a_slow_consumer_stream_sees_every_batch_whole():
-    dataset, copies = Cycles(40, rows=100_000), []
+@pytest.fixture
+def pins(monkeypatch):
+    """Watches the real calls. `sizes` has what is pinned now, and `count` the pinnings so far."""
+    runtime, seen = torch.cuda.cudart(), types.SimpleNamespace(sizes={}, count=0, fails=False)
+
+    def register(address, size, flags):
+        status = runtime.cudaHostRegister(0 if seen.fails else address, size, flags)
+        if int(status) == 0:
+            seen.sizes[address] = size
+            seen.count += 1
+        return status
+
+    def unregister(address):
+        del seen.sizes[address]
+        return runtime.cudaHostUnregister(address)
+
+    gc.collect()
+    watcher = types.SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=unregister)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: watcher)
+    yield seen
+    gc.collect()
+    assert not seen.sizes and not arena_files()
+
+
+@needs_cuda
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_slow_consumer_stream_sees_every_batch_whole(workers):
+    dataset, copies = Cycles(20, rows=100_000), []
     with torch.cuda.stream(torch.cuda.Stream()):
-        for batch in Loader(dataset, num_workers=2, device="cuda"):
-            torch.cuda._sleep(50_000_000)
+        for batch in Loader(dataset, num_workers=workers, device="cuda"):
+            occupy_the_stream(0.025)
             copies.append(batch["x"].clone())
-        busy = torch.cuda.current_stream().record_event()
-    busy.synchronize()
-    assert_same(copies, [dataset[index]["x"][None] for index in range(40)])
+        torch.cuda.current_stream().synchronize()
+    assert_same(copies, [dataset[index]["x"][None] for index in range(20)])
 
 
-@pytest.mark.needs_cuda
+@needs_cuda
 def test_the_host_does_not_wait_for_the_step():
-    batches = iter(Loader(Cycles(60), num_workers=1, device="cuda"))
-    for _ in range(40):
+    batches = iter(Loader(Cycles(20), num_workers=1, device="cuda"))
+    for _ in range(10):
         next(batches)
-    torch.cuda._sleep(4_000_000_000)
-    busy = torch.cuda.current_stream().record_event()
-    next(batches)
+    busy = occupy_the_stream(2)
+    next(batches), next(batches)
     assert not busy.query()
     busy.synchronize()
 
 
-class PretendCuda:
-    """Stands in for streams, events and the runtime. A copy ends only when it is waited for."""
-
-    def __init__(self):
-        self.registered, self.registrations = {}, 0
-
-    def cudaHostRegister(self, address, size, flags):
-        assert address not in self.registered
-        self.registered[address] = size
-        self.registrations += 1
-        return 0
-
-    def cudaHostUnregister(self, address):
-        del self.registered[address]
-
-    def record_event(self):
-        return self
-
-    def wait_event(self, event):
-        pass
-
-    def query(self):
-        return False
-
-    def synchronize(self):
-        pass
+@needs_cuda
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_host_that_runs_ahead_holds_few_batches_on_the_gpu(workers):
+    dataset = [torch.full((1 << 18,), float(index)) for index in range(20)]
+    before, held, firsts = held_bytes(), [], torch.empty(20, device="cuda")
+    for index, batch in enumerate(Loader(dataset, num_workers=workers, device="cuda")):
+        occupy_the_stream(0.05)
+        firsts[index] = batch[0, 0]
+        held.append(held_bytes() - before)
+    assert firsts.tolist() == list(range(20)) and max(held) < 6 * dataset[0].nbytes
 
 
-@pytest.fixture
-def pretend(monkeypatch):
-    """Runs the uploader's bookkeeping with the CPU as its device."""
-    cuda, start = PretendCuda(), workers._Pool.__init__
-
-    def start_with_uploader(self, fetcher, options, device):
-        start(self, fetcher, options, device)
-        self.uploader = upload.Uploader(device)
-
-    monkeypatch.setattr(workers._Pool, "__init__", start_with_uploader)
-    monkeypatch.setattr(upload, "side_stream", lambda device: cuda)
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: cuda)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: cuda)
-    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-    yield cuda
-    gc.collect()
+@needs_cuda
+@pytest.mark.parametrize("persistent", [False, True])
+def test_slabs_are_pinned_once_at_the_first_batch(pins, persistent):
+    dataset, counts = Cycles(40), set()
+    loader = Loader(dataset, num_workers=4, spec=SPEC, device="cuda", persistent_workers=persistent)
+    for length in (40, 3, 40):
+        for index, batch in enumerate(itertools.islice(loader, length)):
+            assert_same(batch["x"][0], dataset[index]["x"][:, : count_of(batch) + 1])
+            counts.add(pins.count)
+    assert counts == {4 * 2 + 2}
 
 
-def test_slabs_are_pinned_once_and_users_get_nothing_inside_them(pretend):
-    dataset = Cycles(100)
-    batches = list(Loader(dataset, num_workers=2, device="cpu"))
-    assert_same(batches, [default_collate([dataset[index]]) for index in range(100)])
-    assert pretend.registrations <= 7 and not pretend.registered
-    assert "memfd:ddpsync" not in Path("/proc/self/maps").read_text()
+@needs_cuda
+def test_two_passes_at_once_leave_one_set_of_pins(pins):
+    dataset = Cycles(9)
+    loader = Loader(dataset, num_workers=1, training=False, device="cuda")
+    for index, pair in enumerate(zip(loader, loader, strict=True)):
+        assert_same(pair, (default_collate([dataset[index]]),) * 2)
+    assert (pins.count, len(pins.sizes)) == (8, 4)
 
 
-def test_a_slab_that_is_given_up_is_unpinned(pretend):
-    dataset = [torch.ones(1 << 23)] + [torch.ones(1 << 15)] * 200
-    loader = Loader(dataset, num_workers=1, persistent_workers=True, device="cpu")
-    assert sum(1 for _ in loader) == 201 and max(pretend.registered.values()) == 1 << 17
+@needs_cuda
+def test_slabs_that_grow_or_are_given_up_are_unpinned(pins):
+    sizes = [1 << 15, 1 << 21] + [1 << 15] * 80
+    loader = Loader([torch.ones(size) for size in sizes], num_workers=1, device="cuda")
+    assert [batch.sum().item() for batch in loader] == sizes
+    assert max(pins.sizes.values()) < 1 << 18
 
 
-def test_uploads_go_on_where_pinning_fails(pretend):
-    pretend.cudaHostRegister = lambda address, size, flags: 2
+@needs_cuda
+def test_uploads_go_on_where_pinning_fails(pins):
+    pins.fails = True
     with pytest.warns(UserWarning, match="cannot pin") as warned:
-        batches = list(Loader(range(9), num_workers=1, device="cpu"))
-    assert (
-        torch.cat(batches).tolist() == list(range(9))
-        and sum("cannot pin" in str(each.message) for each in warned) == 1
-    )
+        batches = list(Loader(range(9), num_workers=1, device="cuda"))
+    assert (torch.cat(batches) + 1).tolist() == list(range(1, 10))
+    assert sum("cannot pin" in str(each.message) for each in warned) == 1
 
 
 def fail_at_two(samples):
     return torch.tensor(1 / (2 - samples[0]))
 
 
-def test_looking_ahead_neither_advances_the_state_nor_raises_early(pretend):
-    loader = Loader(range(4), num_workers=1, device="cpu", collate_fn=fail_at_two)
+@needs_cuda
+def test_looking_ahead_neither_advances_the_state_nor_raises_early():
+    loader = Loader(range(4), num_workers=1, device="cuda", collate_fn=fail_at_two)
     batches = iter(loader)
     assert [next(batches).item(), next(batches).item(), loader.state_dict()["done"]] == [0.5, 1, 2]
     with pytest.raises(ZeroDivisionError):
         next(batches)
 
 
-def test_a_slab_is_not_reused_while_its_copy_is_pending(pretend):
-    slabs, uploader = Slabs(in_flight=1), upload.Uploader(torch.device("cpu"))
-    slabs_used = []
-    for _ in range(2):
-        shared = pickle.loads(pickle.dumps(slabs.send(torch.ones(4))))
-        slabs_used.append(shared.lease.slab.address)
-        uploader.start(shared)()
-        del shared
-    assert slabs_used[0] != slabs_used[1]
+def start_upload(slabs, uploader, value):
+    shared = pickle.loads(pickle.dumps(slabs.send(torch.full((1 << 16,), value))))
+    return uploader.start(shared, torch.device("cuda", 0))
+
+
+@needs_cuda
+def test_a_slab_is_not_reused_while_its_copy_is_pending():
+    slabs = Slabs(in_flight=1, is_pinned=True)
+    uploader = Uploader(slabs, torch.device("cuda", 0))
+    pending = [start_upload(slabs, uploader, value) for value in range(3)]
+    assert [finish().max().item() for finish in pending] == [0, 1, 2]
+
+
+@needs_cuda
+@pytest.mark.parametrize("is_in_a_cycle", [False, True])
+def test_an_upload_may_be_dropped_while_it_is_pending(pins, is_in_a_cycle):
+    slabs = Slabs(in_flight=1, is_pinned=True)
+    uploader = Uploader(slabs, torch.device("cuda", 0))
+    garbage = [start_upload(slabs, uploader, 1)]
+    if is_in_a_cycle:
+        garbage.append(garbage)
+        del slabs, uploader, garbage
+        gc.collect()
+        assert not pins.sizes
+    else:
+        garbage.clear()
+        (slab,) = slabs.arena.reserve(1, 0)
+        torch.cuda.cudart().cudaHostUnregister(slab.address)  # a pending copy would now fault
+        torch.cuda.synchronize()
+        assert int(torch.cuda.cudart().cudaHostRegister(slab.address, slab.size, 0)) == 0
+
+
+class Doubled:
+    """Computes a tensor as it is unpickled."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __reduce__(self):
+        return double, (self.values,)
+
+
+def double(values):
+    return 2 * values
+
+
+@needs_cuda
+def test_a_tensor_that_is_computed_on_arrival_is_not_overwritten():
+    dataset, copies = [torch.full((1 << 16,), index) for index in range(12)], []
+    for batch in Loader(dataset, None, num_workers=1, collate_fn=Doubled, device="cuda"):
+        occupy_the_stream(0.05)
+        copies.append(batch.clone())
+    assert_same(copies, [2 * values for values in dataset])
+
+
+def with_a_generator(samples):
+    return {"x": torch.ones(1 << 16), "rng": torch.Generator().manual_seed(samples[0])}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_generator_in_a_batch_keeps_its_state(device, workers):
+    loader = Loader(range(3), num_workers=workers, collate_fn=with_a_generator, device=device)
+    for index, batch in enumerate(loader):
+        assert batch["x"].device == device and batch["x"].min() == 1
+        assert_same(batch["rng"].get_state(), with_a_generator([index])["rng"].get_state())
+
+
+@needs_cuda
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_default_device_may_be_a_gpu(workers, shuffle):
+    def load():
+        options = {"num_workers": workers, "generator": torch.Generator(), "device": "cuda"}
+        return list(Loader(Cycles(6, rows=8), 2, shuffle, spec=SPEC, **options))
+
+    torch.manual_seed(0)
+    expected = load()
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        batches = load()
+    assert_same(batches, expected)
 
 
 def pack_sequences(samples):
@@ -140,9 +217,10 @@ def pack_sequences(samples):
 
 
 @pytest.mark.parametrize("count", [0, 1])
-def test_a_packed_sequence_keeps_its_sizes_on_the_host(count):
-    (batch,) = Loader(range(1), num_workers=count, collate_fn=pack_sequences, device="meta")
-    assert batch.data.is_meta and batch.batch_sizes.tolist() == [2, 2, 1]
+@pytest.mark.parametrize("target", ["meta", pytest.param("cuda", marks=needs_cuda)])
+def test_a_packed_sequence_keeps_its_sizes_on_the_host(count, target):
+    (batch,) = Loader(range(1), num_workers=count, collate_fn=pack_sequences, device=target)
+    assert batch.data.device.type == target and batch.batch_sizes.tolist() == [2, 2, 1]
 
 
 def test_devices_without_the_kernel():

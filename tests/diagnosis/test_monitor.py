@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpsync import Loader, Monitor, StepReport, broadcast
 from ddpsync.diagnosis import clocks
 from ddpsync.diagnosis.timing import STEP, Phase
+from tests.gpus import occupy_the_stream
 from tests.helpers import (
     COUNT,
     counting_collectives,
@@ -122,31 +123,9 @@ class Time:
         self.now += seconds
 
 
-class PretendEvent:
-    def __init__(self, time):
-        self.time = time
-
-    def record(self, stream):
-        self.at, self.is_done = self.time.now, False
-
-    def query(self):
-        return self.is_done
-
-    def synchronize(self):
-        assert self.time.may_wait
-
-    def elapsed_time(self, other):
-        return 1000 * (other.at - self.at)
-
-
-@pytest.mark.parametrize("uses_events", [False, True])
-def test_phases_with_no_grad_cycles(monkeypatch, uses_events):
+def test_phases_with_no_grad_cycles(monkeypatch):
     time = Time()
     monkeypatch.setattr(clocks.HostClock, "stamp", staticmethod(lambda: time.now))
-    if uses_events:
-        monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: PretendEvent(time))
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-        monkeypatch.setattr("ddpsync.diagnosis.monitor.HostClock", lambda: clocks.GpuClock(None))
 
     def batches():
         for count in (3, 0, 1, 2):
@@ -163,13 +142,32 @@ def test_phases_with_no_grad_cycles(monkeypatch, uses_events):
                 model(torch.ones(1))
         model(torch.ones(1)).backward()
         time.advance(3)
-    time.may_wait = True
     summary = monitor.report().to_dict()
     assert summary["fractions"] == pytest.approx(
         {"data": 0.2, "compute": 0.5, "straggler": 0, "other": 0.3}
     )
     assert summary["recycling"]["compute_seconds_by_count"] == {0: 4, 1: 5, 2: 6}
     assert summary["recycling"]["seconds_per_cycle"] == pytest.approx(1)
+
+
+@pytest.mark.needs_cuda
+def test_events_make_nobody_wait():
+    model, inputs = torch.nn.Identity(), torch.ones(1, device="cuda")
+    model.weight = torch.nn.Parameter(inputs)
+    monitor, busy = Monitor(model), occupy_the_stream()
+    for _ in monitor.watch(range(6)):
+        model(inputs)
+    assert not busy.query()
+    assert monitor.report().to_dict()["step_seconds"] >= 0 and busy.query()
+
+
+@pytest.mark.needs_cuda
+def test_a_stamp_on_the_gpu_follows_the_queued_kernels():
+    clock = clocks.GpuClock(torch.device("cuda", 0))
+    first, _, second = clock.stamp(), occupy_the_stream(0.5), clock.stamp()
+    assert not clock.is_ready(second)
+    start, end = clock.read([first, second])
+    assert clock.is_ready(second) and start == 0 < end
 
 
 def test_under_ddp_it_communicates_only_in_the_report(process):

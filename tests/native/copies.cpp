@@ -65,11 +65,9 @@ void verify_and_wipe(const std::vector<CopyJob>& jobs, const char* what) {
   }
 }
 
-template <class Tasks>
-void run_all_threads(const Tasks& tasks, const gpu::Launch& launch) {
-  for (int64_t block = 0; block < launch.blocks; ++block) {
-    for (int thread = 0; thread < gpu::kThreads; ++thread)
-      gpu::run_thread(tasks, launch.tasks.size(), block, thread);
+void run_all_threads(const gpu::Launch& launch) {
+  for (uint32_t block = 0; block < launch.blocks; ++block) {
+    for (int thread = 0; thread < gpu::kThreads; ++thread) gpu::run_thread(launch, block, thread);
   }
 }
 
@@ -98,14 +96,9 @@ int main() {
     for (const CopyJob& piece : pieces) copy_on_cpu(piece);
     verify_and_wipe(jobs, "the split copy");
 
-    const gpu::Launch launch = gpu::plan_launch(jobs);
-    for (const gpu::Task& task : launch.tasks) quads += task.quads;
-    if (launch.tasks.size() > gpu::InlineTasks::kCapacity) {
-      run_all_threads(launch.tasks.data(), launch);
-    } else {
-      gpu::InlineTasks tasks{};
-      std::copy(launch.tasks.begin(), launch.tasks.end(), tasks.tasks);
-      run_all_threads(tasks, launch);
+    for (const gpu::Launch& launch : gpu::plan_launches(jobs)) {
+      for (int i = 0; i < launch.count; ++i) quads += launch.tasks[i].quads;
+      run_all_threads(launch);
     }
     verify_and_wipe(jobs, "the GPU kernel");
   }

@@ -1,41 +1,46 @@
-// Fuzzes the decoder: a damaged message is either refused or stays within its stated size.
+// Fuzzes the decoder: a damaged message is refused, and reading it stays within its stated size.
 #include <cstdio>
 #include <cstring>
 #include <random>
 #include <vector>
 
 #include "core/message.h"
-#include "error.h"
 
 using namespace ddpsync::message;
 
+std::mt19937_64 generator(0);
+const std::string kLayout = "'a' (a Python value)\n'b' (Float tensor [2, 3])\n";
+
+std::vector<std::byte> random_message(uint64_t number) {
+  Header header =
+      make_header(Kind::kValues, number, kLayout.size(), generator() % 64, generator() % 512);
+  std::vector<std::byte> bytes(header.bytes());
+  for (std::byte& each : bytes) each = static_cast<std::byte>(generator());
+  std::memcpy(bytes.data() + header.text_offset(), kLayout.data(), kLayout.size());
+  std::memcpy(bytes.data(), &header, sizeof header);
+  header.checksum = -View(bytes.data()).sum();
+  std::memcpy(bytes.data(), &header, sizeof header);
+  return bytes;
+}
+
+// As a receiver does, it reads as many bytes as the header announces.
+bool is_accepted(std::vector<std::byte> bytes, uint64_t number) {
+  const View head(bytes.data());
+  if (!head.has_header_of(number) || head.header.bytes() > 1 << 16) return false;
+  bytes.resize(head.header.bytes());
+  bytes.shrink_to_fit();
+  const View whole(bytes.data());
+  return !first_difference(whole.text(), kLayout).empty() && whole.sum() == 0;
+}
+
 int main() {
-  std::mt19937_64 generator(0);
-  const std::string layout = "'a' (a Python value)\n'b' (Float tensor [2, 3])\n";
-  int accepted = 0, refused = 0;
-  for (int round = 0; round < 100'000; ++round) {
-    std::vector<std::byte> bytes(kHeadBytes);
-    const Header made = make_header(layout, generator() % 64, generator() % 8192, "");
-    std::memcpy(bytes.data(), &made, sizeof made);
-    std::memcpy(bytes.data() + made.text_offset(), layout.data(), layout.size());
-    for (int flips = generator() % 4; flips >= 0; --flips) {
-      bytes[generator() % made.pickle_offset()] = static_cast<std::byte>(generator());
-    }
-    try {
-      const Header header = read_header(bytes.data());
-      if (header.wire_bytes() > kHeadBytes + 2 * kMaxValueBytes ||
-          header.tensor_offset() + header.tensor_bytes > header.wire_bytes()) {
-        return 1;
-      }
-      ++accepted;
-      if (header.wire_bytes() > 1 << 16) continue;
-      bytes.resize(header.wire_bytes());
-      const auto* text = reinterpret_cast<const char*>(bytes.data()) + header.text_offset();
-      if (first_difference({text, header.text_bytes}, layout).empty()) return 1;
-    } catch (const ddpsync::Error&) {
-      ++refused;
-    }
+  constexpr int kRounds = 30'000;
+  for (int number = 0; number < kRounds; ++number) {
+    std::vector<std::byte> bytes = random_message(number);
+    if (!is_accepted(bytes, number) || is_accepted(bytes, number + 1)) return 1;
+    bytes[generator() % (number % 2 ? sizeof(Header) : bytes.size())] ^=
+        static_cast<std::byte>(1 + generator() % 255);
+    if (is_accepted(bytes, number)) return 1;
   }
-  std::printf("%d accepted and %d refused messages are right\n", accepted, refused);
-  return accepted > 0 && refused > 0 ? 0 : 1;
+  std::printf("%d whole, stale and damaged messages are right\n", kRounds);
 }
