@@ -217,6 +217,7 @@ class Loader:
                 group=self._group,
             )
 
+        self._ranks().suggest_device(device)
         kind = StreamPass if self.planner.sampling.is_stream else PlannedPass
         current = kind(self.planner, self._ranks(), self.num_workers, finish)
         self._running, self._receipts = current, current.receipts
