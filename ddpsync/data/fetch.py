@@ -1,7 +1,6 @@
 """Builds one batch, in a worker or in the main process: dataset, collate, trim, pack."""
 
 import dataclasses
-import gc
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -46,7 +45,6 @@ class Fetcher(Dataset[Any]):
     _stream: Iterator[Any] | None = None
 
     def start_worker(self, worker: int) -> None:
-        gc.freeze()  # collecting the parent's garbage could call CUDA, which aborts after a fork
         _torch_private.set_worker_dataset(self.dataset)
         if self.worker_init_fn:
             self.worker_init_fn(worker)
