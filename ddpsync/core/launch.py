@@ -1,35 +1,42 @@
-"""Finding this process's place in a job, and starting its process group."""
+"""Starting the process group, on the devices and backends that suit the job."""
 
 import atexit
 import dataclasses
 import datetime
+import json
 import os
-import re
+import socket
 import sys
 import time
 import uuid
 import warnings
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from ddpsync.core.arguments import Device, as_device
+from ddpsync.core.environment import announced, complete_rendezvous
 from ddpsync.errors import CommunicationError, DdpsyncError
 
-# The names that torchrun and SLURM give to each number. torchrun may run inside a SLURM task.
-_NAMES = {
-    "world_size": (["WORLD_SIZE"], ["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"]),
-    "rank": (["RANK"], ["SLURM_PROCID"]),
-    "local_rank": (["LOCAL_RANK"], ["SLURM_LOCALID"]),
-    "node_rank": (["GROUP_RANK", "NODE_RANK"], ["SLURM_NODEID"]),
-}
-_HOST_LISTS = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+_NAME_THE_INTERFACE = (
+    "Set GLOO_SOCKET_IFNAME on every node to the network interface that joins them, such as eth0 "
+    "(`ip -brief address` lists them)."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Process:
-    """This process's place in the job."""
+    """This process's place in the job.
+
+    Args:
+        rank: Its number among all processes, from 0.
+        world_size: The number of processes.
+        local_rank: Its number among the processes of its machine, as the launcher gives it.
+        node_rank: Its machine's number.
+        device: The device that it trains on. A GPU has been made current.
+    """
 
     rank: int
     world_size: int
@@ -38,119 +45,123 @@ class Process:
     device: torch.device
 
 
+class _Place(NamedTuple):
+    """What a rank tells the others before their group starts."""
+
+    network: str  # equal for ranks that share a loopback interface
+    gpu: str  # empty on a CPU
+    gloo_is_on_loopback: bool
+
+
 def init(
     device: Device | None = None, timeout: datetime.timedelta | float | None = None
 ) -> Process:
-    """Starts the default process group under torchrun, SLURM or plain `python`, unless it exists.
+    """Starts the default process group, unless it exists.
 
-    `device` is "cpu" or "cuda"; the default is a GPU if there is one. `timeout` is in seconds.
+    It works under torchrun, srun, mpirun and plain `python`.
+
+    Args:
+        device: "cpu", "cuda" for the GPU of the local rank, or one GPU such as "cuda:1". The
+            default is "cuda" if there is a GPU.
+        timeout: How long the start or a collective may wait, in seconds or as a `timedelta`. The
+            default is torch's.
     """
     if isinstance(timeout, int | float) and timeout > 0:
         timeout = datetime.timedelta(seconds=timeout)
     if not isinstance(timeout, datetime.timedelta | None):
         raise DdpsyncError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    local_rank = _announced("local_rank")
-    chosen = _choose_device(device, local_rank)
+    chosen = _choose_device(device)
     if not dist.is_initialized():
-        size = launched_world_size()
-        rank = 0 if size == 1 else _complete_environment()
-        store: Any = dist.HashStore() if size == 1 else None
-        if size > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            store = _store_of_this_attempt(rank, size, timeout or dist.default_pg_timeout)
-        dist.init_process_group(
-            _backend(chosen), timeout=timeout, world_size=size, rank=rank, store=store
-        )
+        _start_group(chosen, timeout)
         atexit.register(_shut_down, os.getpid(), chosen)
-    return Process(
-        dist.get_rank(),
-        dist.get_world_size(),
-        local_rank or 0,
-        _announced("node_rank") or 0,
-        chosen,
-    )
+    local_rank, node_rank = (announced(number) or 0 for number in ("local_rank", "node_rank"))
+    return Process(dist.get_rank(), dist.get_world_size(), local_rank, node_rank, chosen)
 
 
 def launched_world_size() -> int:
     """The number of ranks that the environment announces."""
-    return _announced("world_size") or 1
+    return announced("world_size") or 1
 
 
-def _announced(number: str) -> int | None:
-    general, slurm = _NAMES[number]
-    return _first_integer(general + slurm if _is_slurm_task() else general)
-
-
-def _is_slurm_task() -> bool:
-    """An sbatch script and the shell of `srun --pty` have a task's variables, but run alone."""
-    environment = os.environ
-    if "SLURM_PROCID" not in environment:
-        return False
-    in_script = (
-        environment.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_NUM_TASKS" not in environment
-    )
-    # The task leads the terminal's session. A shell gives each typed command a group of its own.
-    is_typed = "SLURM_PTY_PORT" in environment and (
-        _first_integer(["SLURM_TASK_PID"]) == os.getsid(0) != os.getpgrp()
-    )
-    return not (in_script or is_typed)
-
-
-def _first_integer(names: list[str]) -> int | None:
-    for name in names:
-        if text := os.environ.get(name, "").strip():
-            if not text.removeprefix("-").isdecimal():
-                raise DdpsyncError(f"the variable {name} is {text!r}. Set it to an integer.")
-            return int(text)
-    return None
-
-
-def _choose_device(device: Device | None, local_rank: int | None) -> torch.device:
+def _choose_device(device: Device | None) -> torch.device:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    if local_rank is None and not dist.is_initialized():
-        local_rank = _announced("rank")
-    # With a group of the user's own and no local rank, the current GPU is the one that they chose.
-    if str(device) == "cuda" and local_rank is not None:
-        # Schedulers may show each rank only its own GPU.
-        device = f"cuda:{local_rank % max(torch.cuda.device_count(), 1)}"
     chosen = as_device(device)
+    if str(device) == "cuda":
+        local_rank = announced("local_rank")
+        if not dist.is_initialized():
+            local_rank = announced("rank") if local_rank is None else local_rank
+        elif chosen.index != 0:  # the user has started the group, and has chosen this GPU
+            local_rank = None
+        if local_rank is not None:  # schedulers may show each rank only its own GPU
+            chosen = torch.device("cuda", local_rank % torch.cuda.device_count())
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     return chosen
 
 
-def _backend(device: torch.device) -> str:
+def _start_group(device: torch.device, timeout: datetime.timedelta | None) -> None:
+    size, rank = launched_world_size(), 0
+    store: Any = dist.HashStore()
+    gpus = []
+    if size > 1:
+        rank = complete_rendezvous(size)
+        store = _store_of_this_attempt(rank, size, timeout or dist.default_pg_timeout)
+        store.set(f"place {rank}", json.dumps(_own_place(device)))
+        names = [f"place {each}" for each in range(size)]
+        places = [_Place(*json.loads(place)) for place in store.multi_get(names)]
+        _require_reachable(places)
+        gpus = [place.gpu for place in places if place.gpu]
+        if announced("node_rank") is None:  # mpirun gives none
+            nodes = list(dict.fromkeys(place.network for place in places))
+            os.environ["NODE_RANK"] = str(nodes.index(places[rank].network))
+    backend = _backend(device, gpus)
+    try:
+        dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store)
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise CommunicationError(
+            f"rank {rank} cannot connect to the others by gloo. {_NAME_THE_INTERFACE} ({error})"
+        ) from None
+
+
+def _own_place(device: torch.device) -> _Place:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    gpu = ""
+    if device.type == "cuda":  # ranks with different host ids may share a GPU under NCCL
+        host = os.environ.get("NCCL_HOSTID", boot)
+        gpu = f"{host} {torch.cuda.get_device_properties(device).uuid}"
+    try:  # unless it is given an interface, gloo listens at the host name's address
+        address = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
+    except OSError:
+        address = "127.0.0.1"
+    is_on_loopback = not os.environ.get("GLOO_SOCKET_IFNAME") and (
+        address.startswith("127.") or address == "::1"
+    )
+    return _Place(f"{boot} {Path('/proc/self/ns/net').readlink()}", gpu, is_on_loopback)
+
+
+def _require_reachable(places: list[_Place]) -> None:
+    unreachable = [rank for rank, place in enumerate(places) if place.gloo_is_on_loopback]
+    if unreachable and len({place.network for place in places}) > 1:
+        raise DdpsyncError(
+            f"the host name of rank {unreachable[0]} resolves to a loopback address or to none, so "
+            f"other nodes cannot reach it by gloo. {_NAME_THE_INTERFACE}"
+        )
+
+
+def _backend(device: torch.device, gpus: list[str]) -> str:
     if device.type != "cuda":
         return "gloo"
-    local_ranks = _first_integer(["LOCAL_WORLD_SIZE"]) or 1
-    if local_ranks > torch.cuda.device_count() and "NCCL_HOSTID" not in os.environ:
+    if len(set(gpus)) < len(gpus):
         warnings.warn(
-            f"{local_ranks} ranks share {torch.cuda.device_count()} GPUs, which NCCL refuses, so "
-            "ddpsync.init() uses the slower gloo. Start one rank for each GPU.",
-            stacklevel=3,
+            f"{len(gpus)} ranks share {len(set(gpus))} GPUs, which NCCL refuses, so ddpsync.init() "
+            "uses the slower gloo. Start one rank for each GPU.",
+            stacklevel=4,
         )
         return "gloo"
     return "cpu:gloo,cuda:nccl"  # values on the host then never wait for the GPU
-
-
-def _complete_environment() -> int:
-    """Adds the rendezvous that SLURM leaves out, and returns this process's rank."""
-    environment = os.environ
-    if hosts := next(filter(None, map(environment.get, _HOST_LISTS)), None):
-        environment.setdefault("MASTER_ADDR", first_host(hosts))
-    if (job := _first_integer(["SLURM_JOB_ID"])) is not None:
-        # Jobs and steps that share a node get different ports, below the ephemeral range.
-        step = _first_integer(["SLURM_STEP_ID"]) or 0
-        environment.setdefault("MASTER_PORT", str(15000 + (job * 101 + step) % 15000))
-    missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in environment]
-    if (rank := _announced("rank")) is None:
-        missing.append("RANK")
-    if missing:
-        raise DdpsyncError(
-            f"the environment announces {launched_world_size()} ranks but lacks "
-            f"{' and '.join(missing)}. Start the job with torchrun or srun, or set them."
-        )
-    return rank or 0
 
 
 def _store_of_this_attempt(rank: int, size: int, timeout: datetime.timedelta) -> Any:
@@ -176,18 +187,8 @@ def _store_of_this_attempt(rank: int, size: int, timeout: datetime.timedelta) ->
     return dist.PrefixStore(attempt, store)
 
 
-def first_host(hosts: str) -> str:
-    """The first name in a SLURM host list.
-
-    >>> first_host("rack[3-4]-gpu[007,012-019],login1")
-    'rack3-gpu007'
-    """
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
-
-
 def _shut_down(owner: int, device: torch.device) -> None:
-    # NCCL's teardown waits for the other ranks, so it would hide this one's death from the
-    # launcher.
+    # NCCL's teardown waits for the other ranks, which would hide this one's death.
     is_dying = device.type == "cuda" and hasattr(sys, "last_value")
     if owner == os.getpid() and dist.is_initialized() and not is_dying:
         dist.destroy_process_group()

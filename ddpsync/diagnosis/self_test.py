@@ -9,6 +9,7 @@ import torch.distributed as dist
 import ddpsync
 from ddpsync import _C
 from ddpsync.core.ranks import Ranks
+from ddpsync.diagnosis.clocks import GpuClock
 
 
 def check() -> bool:
@@ -23,7 +24,11 @@ def check() -> bool:
     say(f"CUDA kernel: {_kernel_status()}")
     say(f"{process.world_size} rank(s) on {process.device.type}, backend {dist.get_backend()}")
     passed = True
-    for name, test in _TESTS.items():
+    tests = _TESTS | (_GPU_TESTS if process.device.type == "cuda" else {})
+    for name, test in tests.items():
+        if test is _runs_nccl and "nccl" not in dist.get_backend():
+            say(f"{name}: not tried, as the group does not use it")
+            continue
         outcomes = ranks.exchange(lambda test=test: test(process))  # type: ignore[misc]
         failed = [rank for rank, is_right in enumerate(outcomes) if not is_right]
         say(f"{name}: " + (f"FAILED on rank(s) {failed}" if failed else "ok"))
@@ -43,11 +48,10 @@ def _kernel_status() -> str:
 
 
 def _sample() -> dict[str, torch.Tensor]:
-    numbers = torch.arange(2 * 301 * 4).view(2, 301, 4)
-    return {
-        str(dtype): numbers.to(dtype)
-        for dtype in (torch.uint8, torch.half, torch.float, torch.long)
-    }
+    """Its leaves are of sizes that take different routes to a GPU."""
+    numbers = torch.arange(2 * 3001 * 4).view(2, 3001, 4)
+    dtypes = (torch.uint8, torch.half, torch.float, torch.long)
+    return {str(dtype): numbers.to(dtype) for dtype in dtypes}
 
 
 def _is_cut(batch: dict[str, torch.Tensor], cycles: int) -> bool:
@@ -55,12 +59,14 @@ def _is_cut(batch: dict[str, torch.Tensor], cycles: int) -> bool:
 
 
 def _trims(process: ddpsync.Process) -> bool:
-    moved = ddpsync.trim(_sample(), 4, device=process.device)
     resident = {key: leaf.to(process.device) for key, leaf in _sample().items()}
-    results = [
-        ddpsync.trim(batch, 3, pack=pack) for batch in (moved, resident) for pack in (False, True)
-    ]
-    return all(_is_cut(result, 3) for result in results)
+    return all(_is_cut(ddpsync.trim(resident, 3, pack=pack), 3) for pack in (False, True))
+
+
+def _packs_large_trees(process: ddpsync.Process) -> bool:
+    leaves = torch.arange(200 * 7 * 4).view(200, 7, 4)
+    packed = ddpsync.trim(list(leaves.to(process.device)), 3, pack=True)
+    return torch.equal(torch.stack(packed).cpu(), leaves[..., :3])
 
 
 def _broadcasts(process: ddpsync.Process) -> bool:
@@ -80,14 +86,52 @@ def _syncs(process: ddpsync.Process) -> bool:
 
 
 def _loads(process: ddpsync.Process) -> bool:
-    samples = [torch.full((20_000,), index) for index in range(2 * process.world_size + 1)]
-    loader = ddpsync.Loader(samples, num_workers=1, training=False, device=process.device)
-    return bool(loader.gather([int(batch[0, -1]) for batch in loader]) == list(range(len(samples))))
+    """Two epochs with a worker, as the second reuses the first one's slabs, and two without."""
+    indices = list(range(6 * process.world_size + 1))
+    samples = [torch.full((20_000,), index) for index in indices]
+    loaders = [
+        ddpsync.Loader(samples, num_workers=count, training=False, device=process.device)
+        for count in (1, 0)
+    ]
+    epochs = [each.gather([int(batch[0, -1]) for batch in each]) for each in loaders * 2]
+    return epochs == [indices] * 4
+
+
+def _uploads(process: ddpsync.Process) -> bool:
+    pinned = {key: leaf.pin_memory() for key, leaf in _sample().items()}
+    busy = torch.ones(1 << 24, device=process.device)
+    for _ in range(20):  # behind these kernels the later uploads take their other route
+        busy.sin_()
+    uploaded = [ddpsync.trim(batch, 3, device=process.device) for batch in [pinned, _sample()] * 3]
+    return all(_is_cut(batch, 3) for batch in uploaded)
+
+
+def _times_by_events(process: ddpsync.Process) -> bool:
+    clock = GpuClock(process.device)
+    first = clock.stamp()
+    torch.ones(1 << 20, device=process.device).sin_()
+    start, end = clock.read([first, clock.stamp()])
+    return end > start
+
+
+def _runs_nccl(process: ddpsync.Process) -> bool:
+    """DDP's all-reduce, then our collectives on a group with NCCL alone, as frameworks make."""
+    size = process.world_size
+    total = torch.ones(1 << 16, device=process.device)
+    dist.all_reduce(total)
+    is_summed = bool((total == size).all())
+    group = dist.new_group(backend="nccl")
+    ranks = Ranks.of(group)
+    outcomes = ranks.exchange(lambda: process.rank), ranks.share(bytes(9000)), ranks.count(True)
+    dist.destroy_process_group(group)
+    return is_summed and outcomes == (list(range(size)), bytes(9000), size)
 
 
 _TESTS = {
     "trim and pack": _trims,
+    "large trees": _packs_large_trees,
     "broadcast": _broadcasts,
     "sync_and_trim": _syncs,
     "Loader": _loads,
 }
+_GPU_TESTS = {"uploads": _uploads, "events": _times_by_events, "NCCL": _runs_nccl}
