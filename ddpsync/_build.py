@@ -44,9 +44,15 @@ def find_or_compile(torch_version: str) -> Path:
                 file=sys.stderr,
                 flush=True,
             )
-            for abandoned in library.parent.glob(f"{library.stem}.build-*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
-            compile_to(library, os.environ)
+            # Where locks do not reach across nodes, several builds run. The first to end removes
+            # the others along with any that were killed, and its library serves them all.
+            try:
+                compile_to(library, os.environ)
+            except (RuntimeError, OSError):
+                if not library.exists():
+                    raise
+            for other in library.parent.glob(f"{library.stem}.build-*"):
+                shutil.rmtree(other, ignore_errors=True)
     return library
 
 
@@ -75,7 +81,8 @@ def compile_to(library: Path, environment: Mapping[str, str]) -> None:
                     "causes: a compiler too old for this torch (install g++ 11 or newer and set "
                     "CXX), or missing Python headers (`apt install python3-dev`)."
                 )
-        Path(build, "_C.so").replace(library)
+        if not library.exists():  # another node may have it loaded by now
+            Path(build, "_C.so").replace(library)
 
 
 def _real_program(name: str, search: str) -> str:
