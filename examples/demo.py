@@ -28,10 +28,10 @@ def train(process, is_shared, options):
 
     for step, batch in enumerate(monitor.watch(loader), start=1):
         if is_shared:
-            batch = ddpsync.sync_and_trim(batch, shared)
+            batch = ddpsync.sync_and_trim(batch, shared, pack=True)
         else:
             drawn = own.draw(step)
-            batch = ddpsync.trim(batch, drawn["no_recycling_iters"] + 1) | drawn
+            batch = ddpsync.trim(batch, drawn["no_recycling_iters"] + 1, pack=True) | drawn
         loss = model(batch).mean()
         optimizer.zero_grad()
         loss.backward()
@@ -42,8 +42,15 @@ def train(process, is_shared, options):
 
 
 def run_rank(options):
-    process = ddpsync.init("cuda" if torch.cuda.device_count() >= RANKS else "cpu")
+    device = options.device or ("cuda" if torch.cuda.device_count() >= RANKS else "cpu")
+    if device == "cuda" and torch.cuda.device_count() < RANKS:
+        # NCCL takes ranks with different host ids for different machines, so they can share a GPU.
+        os.environ.update(
+            NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
+        )
+    process = ddpsync.init(device)
     say = print if process.rank == 0 else lambda *lines, **_: None
+    say(f"Backend {torch.distributed.get_backend()}")
     results = {}
     for name in ("independent", "shared"):
         say(f"\nTraining on {RANKS} {process.device.type} ranks with {name} counts", flush=True)
@@ -73,6 +80,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--width", type=int, default=128, help="the size of the model")
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], help="by default, cuda if each rank can have a GPU"
+    )
     parser.add_argument("--plot", metavar="PATH", help="save the first run's timeline")
     arguments = parser.parse_args()
     sys.exit(run_rank(arguments) if "RANK" in os.environ else launch_ranks())

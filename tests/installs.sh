@@ -4,9 +4,8 @@
 # It needs nvcc on PATH, and no GPU.
 set -euo pipefail
 
-OLDEST=2.5.0 USUAL=2.13.0 NEWEST=2.14.1
 checkout=$(cd "$(dirname "$0")/.." && pwd)
-torches=${XDG_CACHE_HOME:-$HOME/.cache}/ddpsync-test-torches
+source "$checkout/tests/torches.sh"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -18,14 +17,7 @@ unset PYTHONPATH
 quietly() { "$@" >"$work/log" 2>&1 || { cat "$work/log"; return 1; }; }
 expect() { grep -q -- "$1" "$work/log" || { cat "$work/log"; echo "expected: $1"; return 1; }; }
 
-# Torch takes gigabytes, so each version is installed once, and environments link to it.
-use_torch() {
-  if [[ ! -e $torches/$1/complete ]]; then
-    quietly python3 -m pip install --no-compile --upgrade --target "$torches/$1" "torch==$1"
-    touch "$torches/$1/complete"
-  fi
-  echo "$torches/$1" >"$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/torch.pth"
-}
+use_torch() { link_torch "$python" "$1"; }
 
 new_environment() {
   echo "== $2 (torch $1)"
