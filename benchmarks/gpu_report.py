@@ -41,22 +41,34 @@ def benchmark(table, deadline):
     return Stage(f"gpu.{table}", command, deadline, is_table=True)
 
 
+# The tests that depend most on CUDA and NCCL run first.
+FIRST_TESTS = [
+    "tests/core/test_gpu.py",
+    "tests/data/test_upload.py",
+    "tests/core/test_trimming.py",
+    "tests/core/test_broadcast.py",
+]
 STAGES = [
-    Stage("build and self-test", [sys.executable, "-m", "ddpsync", "check"], 130),
-    benchmark("upload", 160),
-    benchmark("busy", 185),
-    benchmark("loader", 240),
-    benchmark("pack", 300),
-    Stage("tests", [*PYTEST, "tests"], 435),
+    Stage("build and self-test", [sys.executable, "-m", "ddpsync", "check"], 150),
+    Stage("kernel, upload and broadcast tests", [*PYTEST, *FIRST_TESTS], 205),
+    benchmark("upload", 230),
+    benchmark("busy", 250),
+    benchmark("loader", 300),
+    benchmark("pack", 355),
     Stage(
         "compute-sanitizer",
         [
             *["compute-sanitizer", "--error-exitcode=1", "--kernel-name", "kns=ddpsync_pack"],
             *[*PYTEST, "tests/core/test_trimming.py", "-k", "not 32_bits"],
         ],
-        SECONDS,
+        390,
         # Without torch's caching, each tensor is an allocation of its own, so overruns show.
         variables=(("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"), ("DDPSYNC_EXAMPLES", "10")),
+    ),
+    Stage(
+        "other tests",  # but the cache's, which use no GPU and need lmdb
+        [*PYTEST, "tests", *(f"--ignore={path}" for path in [*FIRST_TESTS, "tests/cache"])],
+        SECONDS,
     ),
 ]
 

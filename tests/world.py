@@ -47,8 +47,8 @@ def _serve(connection, backend, rank, size, port):
     if backend == "nccl":
         dist.init_process_group("nccl")
     process = ddpsync.init("cpu" if backend == "gloo" else "cuda", timeout=TIMEOUT)
-    while job := connection.recv():
-        module, name, arguments = job
+    while test := connection.recv():
+        module, name, arguments = test
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", module="ddpsync")

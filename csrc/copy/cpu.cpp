@@ -135,7 +135,7 @@ int64_t transpose_rows(const CopyJob job) {
   const int64_t rows = safe_rows / kTileRows * kTileRows;
 
   // Many cycles go a few at a time over a block that stays in cache, as a CPU can follow only so
-  // many streams of writes. Meanwhile the next block is fetched, unless most of it is dropped.
+  // many sequences of writes. Meanwhile the next block is fetched, unless most of it is dropped.
   const int64_t block_rows = kTileRows * (groups == 1 ? 1 : kBlockTiles);
   const int64_t ahead = std::max(kPrefetchBytes, block_rows * stride);
   const int64_t share = stride > 2 * row_bytes + 4 * kCacheLine ? 0 : kTileRows * stride / groups;
@@ -166,14 +166,14 @@ int64_t transpose_any_rows(const CopyJob& job) {
   }
 }
 
-void stream_line(const std::byte* from, std::byte* to) {
+void copy_line_around_cache(const std::byte* from, std::byte* to) {
   Simd<uint64_t>::Vector line[4];
   std::memcpy(line, from, kCacheLine);
   store_line(to, line, /*around_cache=*/true);
 }
 
 // Only whole lines can go around the cache, so a run also writes the end of the one before it.
-void stream_run(const CopyJob& job, int64_t row, int64_t cycle) {
+void copy_run_around_cache(const CopyJob& job, int64_t row, int64_t cycle) {
   const int64_t unit = job.unit, row_stride = job.row_stride;
   const std::byte* from = job.from + row * row_stride + cycle * job.cycle_stride;
   std::byte* to = job.to + cycle * job.plane_stride + row * unit;
@@ -184,7 +184,7 @@ void stream_run(const CopyJob& job, int64_t row, int64_t cycle) {
     std::byte seam[2 * kCacheLine];
     std::memcpy(seam, from - row_stride + unit - kCacheLine, kCacheLine);
     std::memcpy(seam + kCacheLine, from, kCacheLine);
-    stream_line(seam + done, to + done - kCacheLine);
+    copy_line_around_cache(seam + done, to + done - kCacheLine);
   }
   // What this plane needs a page from now. It moves on to the next row at `turn`.
   constexpr int64_t kAhead = 4096;
@@ -193,7 +193,7 @@ void stream_run(const CopyJob& job, int64_t row, int64_t cycle) {
   __builtin_prefetch(ahead);
   for (; done + kCacheLine <= unit; done += kCacheLine) {
     __builtin_prefetch(ahead + done + (done < turn ? 0 : row_stride - unit));
-    stream_line(from + done, to + done);
+    copy_line_around_cache(from + done, to + done);
   }
   if (row == job.rows - 1) std::memcpy(to + done, from + done, unit - done);
 }
@@ -213,10 +213,10 @@ template <class Visit>
 }
 
 // Copies runs of at least a cache line, around the cache.
-void stream_runs(const CopyJob job) {
+void copy_runs_around_cache(const CopyJob job) {
   constexpr int64_t kTileBytes = 64 << 10;
   for_each_run(job, 0, kTileBytes,
-               [&](int64_t row, int64_t cycle) { stream_run(job, row, cycle); });
+               [&](int64_t row, int64_t cycle) { copy_run_around_cache(job, row, cycle); });
   end_stores_around_cache();
 }
 
@@ -242,7 +242,7 @@ void copy_words(const CopyJob& job) {
 
 void copy_on_cpu(CopyJob job) {
   if (job.bytes() == 0) return;
-  if (job.around_cache && job.unit >= kCacheLine) return stream_runs(job);
+  if (job.around_cache && job.unit >= kCacheLine) return copy_runs_around_cache(job);
   job.around_cache &= (reinterpret_cast<int64_t>(job.to) | job.plane_stride) % kCacheLine == 0;
   switch (job.unit) {
     case 1:
@@ -263,7 +263,7 @@ void copy_on_cpu(CopyJob job) {
 }
 
 void copy_from_memory(const std::byte* from, std::byte* to, int64_t bytes) {
-  if (bytes >= kLargerThanCache) return stream_runs(plain_copy(from, to, bytes));
+  if (bytes >= kLargerThanCache) return copy_runs_around_cache(plain_copy(from, to, bytes));
   constexpr int64_t kLeastPrefetched = 512 << 10;  // memcpy is best within a core's own cache
   if (bytes < kLeastPrefetched) {
     std::copy_n(from, bytes, to);

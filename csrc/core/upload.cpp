@@ -4,7 +4,6 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
-#include <unistd.h>
 
 #include <list>
 #include <mutex>
@@ -114,7 +113,7 @@ struct Arrangement {
 }  // namespace
 
 Upload::Upload(const std::vector<at::Tensor>& stretches, at::Device device, bool overlaps)
-    : device_(device), process_(getpid()) {
+    : device_(device) {
   const c10::StreamGuard on_stream(overlaps ? gpu::side_stream(device, gpu::Purpose::kUploads)
                                             : gpu::current_stream(device));
   int64_t bytes = 0;
@@ -131,16 +130,17 @@ Upload::Upload(const std::vector<at::Tensor>& stretches, at::Device device, bool
 }
 
 Upload::~Upload() {
+  if (!copied_) return;
   try {
-    if (process_ == getpid()) wait_for_copy();
-  } catch (const c10::Error&) {  // CUDA has failed for good, and says so again at its next call
+    const c10::DeviceGuard guard(device_);
+    wait_for_copy();
+  } catch (const c10::Error&) {  // in a forked child, or once CUDA has failed for good
+    std::ignore = copied_.release();
   }
-  std::ignore = copied_.release();  // if it is still here, CUDA cannot be called to destroy it
 }
 
+// The GPU must be current, or destroying the event would make a context on GPU 0.
 void Upload::wait_for_copy() {
-  if (!copied_) return;
-  const c10::DeviceGuard guard(device_);  // or torch's events would make a context on GPU 0
   copied_->synchronize();
   copied_.reset();
 }
@@ -152,11 +152,10 @@ std::vector<at::Tensor> Upload::unpack(const std::vector<Part>& parts) {
   sources.reserve(parts.size());
   for (const Part& part : parts)
     sources.push_back({tensor_over(buffer.storage(), part.layout, part.offset), {}, part.cut});
-  if (copied_) {
-    const c10::DeviceGuard on_device(device_);
-    copied_->block(gpu::current_stream(device_));
-    gpu::record_use(buffer, gpu::current_stream(device_));
-  }
+  const c10::DeviceGuard on_device(device_);
+  if (!copied_) return pack(sources, device_);
+  copied_->block(gpu::current_stream(device_));
+  gpu::record_use(buffer, gpu::current_stream(device_));
   std::vector<at::Tensor> results = pack(sources, device_);  // the host's part overlaps the copy
   wait_for_copy();
   return results;

@@ -40,7 +40,6 @@ class Upload {
   void wait_for_copy();
 
   const at::Device device_;
-  const int process_;
   at::Tensor buffer_;
   std::unique_ptr<c10::Event> copied_;  // null unless a copy on the side stream is unfinished
 };

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 import ddpsync
 from ddpsync.core.ranks import Ranks
+from tests.gpus import IS_EMULATED
 from tests.jobs import run_scripts, two_ranks
 
 # Rank 1 makes each call twice, and rank 0 only once. Each call has a group of its own.
@@ -21,8 +22,7 @@ calls = dict(
     tensor=lambda group: ddpsync.broadcast(on_gpu, group=group),
     exchange=lambda group: Ranks.of(group).exchange(int),
     count=lambda group: Ranks.of(group).count(True),
-    # So large that NCCL cannot end it without a receiver.
-    send=lambda group: ddpsync.broadcast(torch.ones(4 << 20), src=1, group=group),
+    send=lambda group: ddpsync.broadcast(torch.ones(int(os.environ["SENT"])), src=1, group=group),
 )
 abort = os.environ["ABORT"]
 for name in os.environ["CALLS"].split():
@@ -45,8 +45,9 @@ for name in os.environ["CALLS"].split():
             dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.5), group)
         try:
             print(name, "gave", calls[name](group), flush=True)
-        except ddpsync.CommunicationError:
-            print(name, "raised", flush=True)
+        except ddpsync.CommunicationError as error:
+            has_cause = abort != "peer" or "NCCL" in str(error)
+            print(name, "raised" if has_cause else error, flush=True)
     dist.barrier()
 os._exit(0)
 """
@@ -67,6 +68,7 @@ def test_a_rank_misses_a_call(abort, calls):
         may_share_a_gpu=True,
         CALLS=calls,
         ABORT=abort,
+        SENT=str(1 if IS_EMULATED else 4 << 20),  # real NCCL sends a little without any receiver
         # torch then leaves the process alive. With 2 it aborts the communicator, with 0 nothing.
         TORCH_NCCL_ASYNC_ERROR_HANDLING="0" if abort == "peer" else "2",
         TORCH_NCCL_DUMP_ON_TIMEOUT="0",

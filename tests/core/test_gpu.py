@@ -80,7 +80,7 @@ def test_large_pinned_leaves_of_any_strides(view):
 @sources
 def test_no_wait_for_queued_kernels(source):
     batch = {"x": placed(torch.rand(2, 50_000, 4), source), "y": torch.rand(2, 4)}
-    for is_warm in (False, True):  # loading kernels and allocating may wait
+    for is_warm in (False, False, True):  # loading kernels and allocating may wait
         busy = occupy_the_stream(1 if is_warm else 0.2)
         for _ in range(6):
             ddpsync.sync_and_trim(batch, SPEC, step=0, pack=True, device="cuda")
@@ -124,14 +124,16 @@ def test_a_gpu_that_is_not_current(source):
 def test_using_one_gpu_makes_no_context_on_another():
     require_gpus(2)
     script = """
-import gc, torch, ddpsync
+import threading, torch, ddpsync
 dataset = [torch.ones(50_000, 4)] * 6
 for workers in (1, 0):
     loader = ddpsync.Loader(dataset, num_workers=workers, device="cuda:1")
     assert [batch.sum().item() for batch in loader] == [200_000] * 6
     next(iter(loader))
+    last_reference = [loader]
     del loader
-    gc.collect()
+    thread = threading.Thread(target=last_reference.clear)  # a new thread starts on GPU 0
+    thread.start(), thread.join()
 print([torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)])
 """
     assert python("-c", script).stdout == "[False, True]\n"

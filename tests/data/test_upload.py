@@ -143,22 +143,29 @@ def test_a_slab_is_not_reused_while_its_copy_is_pending():
 
 
 @needs_cuda
-@pytest.mark.parametrize("is_in_a_cycle", [False, True])
-def test_an_upload_may_be_dropped_while_it_is_pending(pins, is_in_a_cycle):
+def test_an_upload_may_be_dropped_while_it_is_pending():
     slabs = Slabs(in_flight=1, is_pinned=True)
     uploader = Uploader(slabs, torch.device("cuda", 0))
-    garbage = [start_upload(slabs, uploader, 1)]
-    if is_in_a_cycle:
+    start_upload(slabs, uploader, 1)
+    (slab,) = slabs.arena.reserve(count=1, size=0)
+    torch.cuda.cudart().cudaHostUnregister(slab.address)  # a pending copy would now fault
+    torch.cuda.synchronize()
+    assert int(torch.cuda.cudart().cudaHostRegister(slab.address, slab.size, 0)) == 0
+
+
+@needs_cuda
+def test_an_upload_may_be_collected_while_it_is_pending(pins):
+    """The collector finalizes the uploader before it drops the upload."""
+    gc.disable()
+    try:
+        slabs = Slabs(in_flight=1, is_pinned=True)
+        garbage = [start_upload(slabs, Uploader(slabs, torch.device("cuda", 0)), 1)]
         garbage.append(garbage)
-        del slabs, uploader, garbage
-        gc.collect()
-        assert not pins.sizes
-    else:
-        garbage.clear()
-        (slab,) = slabs.arena.reserve(1, 0)
-        torch.cuda.cudart().cudaHostUnregister(slab.address)  # a pending copy would now fault
-        torch.cuda.synchronize()
-        assert int(torch.cuda.cudart().cudaHostRegister(slab.address, slab.size, 0)) == 0
+        del slabs, garbage
+        gc.collect(0)
+    finally:
+        gc.enable()
+    assert pins.count == 3 and not pins.sizes
 
 
 class Doubled:
@@ -201,14 +208,15 @@ def test_a_generator_in_a_batch_keeps_its_state(device, workers):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_the_default_device_may_be_a_gpu(workers, shuffle):
     def load():
-        options = {"num_workers": workers, "generator": torch.Generator(), "device": "cuda"}
-        return list(Loader(Cycles(6, rows=8), 2, shuffle, spec=SPEC, **options))
+        torch.manual_seed(0)
+        return list(Loader(Cycles(6, 8), 2, shuffle, num_workers=workers, spec=SPEC, device="cuda"))
 
-    torch.manual_seed(0)
     expected = load()
-    torch.manual_seed(0)
-    with torch.device("cuda"):
+    torch.set_default_device("cuda")
+    try:
         batches = load()
+    finally:
+        torch.set_default_device(None)
     assert_same(batches, expected)
 
 
