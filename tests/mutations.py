@@ -106,8 +106,7 @@ MUTATIONS = [
              "self._handed_over.popleft().synchronize()"),
     Mutation("guard-around-pin", UPLOADER, "torch.cuda.device(device):  #", NO_CONTEXT,
              "torch.cuda.device(-1 if REMOVED else device):  #"),
-    Mutation("guard-around-unpin", UPLOADER, "torch.cuda.device(device):\n", NO_CONTEXT,
-             "torch.cuda.device(-1 if REMOVED else device):\n"),
+    # The guard around unpinning is left out: from CUDA 12, the wait before it selects the GPU too.
     Mutation("wait-before-unpin", UPLOADER, "_C.wait_for_uploads(device)",
              "may_be_collected_while_it_is_pending"),
     condition("child-leaves-pins", UPLOADER, "owner == os.getpid()", FORKED, "True"),
