@@ -260,7 +260,7 @@ def test_keeping_one_leaf_of_each_epochs_last_batch_leaks_nothing():
     next(bystander)
     del batch, loader
     assert shared_bytes_in_memory() < 1.5 * large  # the bystander's worker can still see one
-    bystander.close()
+    del bystander
     assert shared_bytes_in_memory() < 13 * (1 << 17) and all(leaf.min() == 1 for leaf in kept)
 
 
