@@ -97,6 +97,7 @@ class Pass(Iterator[Any]):
         self.is_exhausted = True  # unless it starts: a loop that catches errors must not spin
         self._device = None if context.device is None else as_device(context.device)
         self._ranks = context.ranks()
+        self._ranks.suggest_device(self._device)
         position.suggest(context.sampling.chosen_epoch())
         progress, is_nested = position.upcoming(), position.is_nested
         seeds, kept_seed = agree(context, progress, self._ranks)

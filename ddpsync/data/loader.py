@@ -153,7 +153,7 @@ class Loader(Generic[Sample]):
         self.in_order, self.device = in_order, device
         options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
         try:
-            checked: DataLoader[Any] = DataLoader(data.TensorDataset(torch.empty(0)), **options)
+            checked: DataLoader[Any] = DataLoader([], **options)  # type: ignore[arg-type]
         except (ValueError, TypeError) as error:
             raise ArgumentError(str(error)) from None
         self.prefetch_factor = checked.prefetch_factor

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ddpsync import trim
@@ -57,11 +57,11 @@ def leaves(draw, cycles, dim):
 @st.composite
 def cases(draw):
     cycles, dim = draw(st.sampled_from([1, 2, 3, 4, 4, 5, 8, 21])), draw(st.integers(-3, 2))
-    return (
-        draw(st.lists(leaves(cycles, dim), min_size=1, max_size=4)),
-        draw(st.integers(1, cycles)),
-        dim,
-    )
+    recipes = draw(st.lists(leaves(cycles, dim), min_size=1, max_size=4))
+    shapes = [shape for _, shape, *_ in recipes]
+    # A vector that is as long as the batch is never cut.
+    assume([cycles] not in shapes or {shape[0] for shape in shapes if len(shape) > 1} != {cycles})
+    return recipes, draw(st.integers(1, cycles)), dim
 
 
 def place(recipes, move):
