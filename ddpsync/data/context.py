@@ -68,6 +68,4 @@ class Context:
         return Layout(world_size if settings.shard else 1, size, fetcher.drop_last, settings.tail)
 
     def shared_length(self) -> int | None:
-        """The dataset's length, if it has to be the same on all ranks."""
-        is_shared = self.settings.shard and not self.sampling.is_stream
-        return self.sampling.dataset_length() if is_shared else None
+        return self.sampling.shared_length(self.settings.shard)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -53,7 +54,7 @@ class Task(NamedTuple):
     is_probe: bool = False  # asks for a summary of one sample in place of a batch
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Header:
     """What comes back with a batch, or in place of one."""
 
@@ -63,6 +64,9 @@ class Header:
     rows: list[int] | None = None  # which sample each row holds, if collate_fn has moved them
     worker: int = 0
     samples: Any = None  # a probe's summary, or the digests of a stream's first samples
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Header, (self.number, self.size, self.error, self.rows, self.worker, self.samples)
 
     def raise_error(self) -> None:
         error, self.error = self.error, None
@@ -98,6 +102,10 @@ class Fetcher(Dataset[Any]):
         self._worker_seeds: seeding.Triple = (0, 0, 0)
         self._seed_of_init = 0
 
+    @functools.cached_property
+    def _set_aside(self) -> seeding.GlobalsSetAside:
+        return seeding.GlobalsSetAside()
+
     def start_worker(self, worker: int) -> None:
         _torch_private.set_worker_dataset(self.dataset)
         before = after = seeding.state_digests()
@@ -128,7 +136,7 @@ class Fetcher(Dataset[Any]):
     def _own_generators(self, task: Task) -> contextlib.AbstractContextManager[None]:
         if self.slabs:
             return contextlib.nullcontext()
-        return self._stream_globals.in_place() if task.seed is None else seeding.globals_restored()
+        return self._stream_globals.in_place() if task.seed is None else self._set_aside
 
     def _as_result(self, error: Exception) -> Any:
         if isinstance(error, StopIteration):

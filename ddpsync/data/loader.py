@@ -219,7 +219,9 @@ class Loader(Generic[Sample]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received. It is the same on every rank."""
-        progress = self.position.to_save()._replace(dataset_length=self._context().shared_length())
+        progress = self.position.to_save()._replace(
+            dataset_length=self._sampling.shared_length(self.settings.shard)
+        )
         own_states = progress.states_after or (self._sampling.own_states(),)
         return state.encode(state.State(progress, self.position.seeds, own_states), self.drop_last)
 
@@ -311,7 +313,7 @@ class Loader(Generic[Sample]):
             twin,
             self._sampling.samplers(),
             covers_dataset=self.settings.steps_per_epoch is None,
-            shares_one_plan=self._context().shared_length() is not None,
+            shares_one_plan=self._sampling.shared_length(self.settings.shard) is not None,
             latest_indices=latest_indices,
         )
 

@@ -96,6 +96,10 @@ class Sampling:
     def dataset_length(self) -> int | None:
         return known_length(self.dataset)
 
+    def shared_length(self, shard: bool) -> int | None:
+        """The dataset's length, if it has to be the same on all ranks."""
+        return self.dataset_length() if shard and not self.is_stream else None
+
     def declared_items(self) -> int | None:
         return known_length(self.dataset if self.sampler is None else self.sampler)
 

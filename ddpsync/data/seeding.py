@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 
 from ddpsync import _C
 from ddpsync.core.seeds import derive_seed
@@ -61,6 +62,30 @@ def globals_restored() -> Iterator[None]:
         yield
     finally:
         set_states(states)
+
+
+class GlobalsSetAside:
+    """Does what `globals_restored` does, but faster, for code that seeds them all first."""
+
+    def __init__(self) -> None:
+        self._stand_in = np.random.MT19937(0)
+
+    def __enter__(self) -> None:
+        self._states: States = (
+            random.getstate(),
+            np.random.get_state(legacy=False),
+            torch.get_rng_state(),
+        )
+        self._original = mtrand.get_bit_generator()
+        mtrand.set_bit_generator(self._stand_in)
+
+    def __exit__(self, *_: object) -> None:
+        python, numpy, of_torch = self._states
+        random.setstate(python)
+        mtrand.set_bit_generator(self._original)
+        if numpy["has_gauss"]:  # a spare normal draw, which the swap has dropped
+            np.random.set_state(numpy)
+        torch.set_rng_state(of_torch)
 
 
 class PrivateGlobals:

@@ -62,6 +62,13 @@ def test_one_draw_is_all_that_changes_the_generators():
     assert generator_states() == after
 
 
+def test_numpys_spare_normal_draw_survives_loading():
+    np.random.seed(0)
+    expected = [np.random.randn() for _ in range(3)]
+    np.random.seed(0)
+    assert [np.random.randn() for _ in Loader(Noisy(3), seed=0)] == expected
+
+
 def test_a_generator_stands_in_for_torchs():
     def run(seed):
         return rows(Loader(Noisy(9), shuffle=True, generator=torch.Generator().manual_seed(seed)))
