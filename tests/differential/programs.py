@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import random
+import traceback
 from typing import NamedTuple
 
 import numpy as np
@@ -229,7 +230,8 @@ def surviving(loader):
             batch = next(batches)
         except StopIteration:
             return
-        except OSError:
+        except OSError as error:
+            traceback.clear_frames(error.__traceback__)  # torch leaves the workers in a cycle there
             yield []
         else:
             indices, epochs = (torch.as_tensor(batch[key]).view(-1) for key in ("index", "epoch"))
