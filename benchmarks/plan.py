@@ -3,9 +3,10 @@
 import contextlib
 import itertools
 import random
-import resource
+import re
 import time
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -81,15 +82,20 @@ ENDLESS = {
 }
 
 
+def peak_bytes():
+    """Of this process alone. The peak in `getrusage` is inherited from its parent."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def first_batch(process, name, is_ours):
     """The seconds until the first batch or a refusal, and the bytes that peak memory grew by."""
     count, build = (SAMPLERS | ENDLESS)[name]
     loader = (ddpsync.Loader if is_ours else data.DataLoader)(range(count), sampler=build(count))
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, start = peak_bytes(), time.perf_counter()
     with contextlib.suppress(ddpsync.DdpsyncError) if name in ENDLESS else contextlib.nullcontext():
         next(iter(loader))
     seconds = time.perf_counter() - start
-    return seconds, 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    return seconds, peak_bytes() - before
 
 
 def sampler_row(name):

@@ -210,7 +210,8 @@ class Fetcher(Dataset[Any]):
             graph_settings.apply_random_seed(self.dataset, generator)
         self._samples_to_report = FIRST_SAMPLES if start.reports_samples else 0
         self._stream = iter(())
-        self._stream = iter(self.dataset)
+        # islice calls iter() for each batch, which restarts a dataset that is its own iterator.
+        self._stream = map(next, itertools.repeat(iter(self.dataset)))
 
     def _collate_and_trim(self, samples: Any, task: Task, header: Header) -> Any:
         trims = loading.Loading(self.spec, task.step, self.training).trims_now

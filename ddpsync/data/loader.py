@@ -22,7 +22,7 @@ from ddpsync.data.fetch import Fetcher
 from ddpsync.data.map_pass import MapPass
 from ddpsync.data.plan import Tail
 from ddpsync.data.position import Position
-from ddpsync.data.sampler_view import SamplerView, Share
+from ddpsync.data.sampler_view import FixedBatchSampler, SamplerView, Share
 from ddpsync.data.sampling import Sampling
 from ddpsync.data.settings import Settings
 from ddpsync.data.stream_pass import StreamPass, stream_length
@@ -176,7 +176,9 @@ class Loader(Generic[Sample]):
             check_data=bool(check_data),
         )
         generator_seed = generator.initial_seed() if generator and seed is not None else 0
-        self._sampling = Sampling(dataset, bool(shuffle), sampler, batch_sampler, generator_seed)
+        self._sampling = Sampling(
+            dataset, bool(shuffle), sampler, batch_sampler, generator_seed, bool(training)
+        )
         self._cost, self._group = cost, group
         self._workers: tuple[dict[str, Any], Workers] | None = None
         self._history = History()
@@ -200,13 +202,14 @@ class Loader(Generic[Sample]):
         sampling = self._sampling
         if sampling.sampler is not None and not sampling.yields_batches:
             return self._view(sampling.sampler)
-        return self._view(data.SequentialSampler(self.dataset))
+        kind = data.RandomSampler if sampling.shuffle else data.SequentialSampler
+        return self._view(kind(self.dataset))
 
     @property
     def batch_sampler(self) -> Any:
         if self._sampling.yields_batches:
             return self._view(self._sampling.sampler)
-        return self.batch_size and data.BatchSampler(self.sampler, self.batch_size, self.drop_last)
+        return self.batch_size and FixedBatchSampler(self.sampler, self.batch_size, self.drop_last)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch. Without it, each pass is the epoch after the last.
@@ -215,7 +218,7 @@ class Loader(Generic[Sample]):
             epoch: The dataset and the samplers receive it when that pass starts.
         """
         self.position.request(as_integer("epoch", epoch, least=0))
-        self._sampling.accept_changes(of_dataset=False)
+        self._sampling.hand_over_samplers()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received. It is the same on every rank."""
@@ -255,7 +258,7 @@ class Loader(Generic[Sample]):
             values: A tensor, array or list with an entry for each sample that this rank has
                 received in its latest pass.
         """
-        if self.settings.tail not in (Tail.PAD, Tail.LEAVE) and self.training:
+        if self.training and not self.settings.tail.evaluates:
             raise DdpsyncError("gather() is for evaluation. Build the Loader with training=False.")
         if not self.settings.communicates and self._sampling.sharded_sampler():
             raise DdpsyncError(
@@ -279,7 +282,9 @@ class Loader(Generic[Sample]):
         return (StreamPass if self._sampling.is_stream else MapPass)(self._context())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_workers": None, "_history": History()}
+        """Even a shallow copy has a position of its own."""
+        own = {"position": copy.copy(self.position), "_sampling": copy.copy(self._sampling)}
+        return vars(self) | own | {"_workers": None, "_history": History()}
 
     # For the rest of ddpsync
 
@@ -322,7 +327,7 @@ class Loader(Generic[Sample]):
 
     def _share(self) -> Share:
         rank, world_size = self._place() if self.settings.shard else (0, 1)
-        return Share(rank, world_size, self.settings.tail in (Tail.REPEAT, Tail.REPEAT_LAST))
+        return Share(rank, world_size, self.settings.tail.repeats)
 
     def _place(self) -> tuple[int, int]:
         ranks = self._context().ranks(needs_others=False)
@@ -347,7 +352,7 @@ class Loader(Generic[Sample]):
             self.worker_init_fn,
             settings.spec,
             settings.training,
-            tracks_rows=not settings.training or settings.tail in (Tail.PAD, Tail.LEAVE),
+            tracks_rows=not settings.training or settings.tail.evaluates,
             receivers=self._sampling.dataset_receivers,
         )
         return Context(

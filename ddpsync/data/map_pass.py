@@ -80,7 +80,7 @@ class MapPass(Pass):
         step = self._step_of(progress.done)
         # Workers take turns, so these two rounds give each index to the same worker twice.
         probes: list[Task | None] = [
-            Task(0, [index], step, seed, epoch, is_probe=True) for index in probed
+            Task(0, [index], step, self._shared_seed, epoch, is_probe=True) for index in probed
         ]
         probes += [None] * (-len(probes) % workers)
         # A resumed batch goes to the worker that it would have had.

@@ -25,6 +25,14 @@ class Tail(enum.Enum):
     PAD = "pad"  # smaller batches; a rank that still has none gets a batch of filler
     LEAVE = "leave"  # smaller batches; a rank that still has none stops early
 
+    @property
+    def repeats(self) -> bool:
+        return self in (Tail.REPEAT, Tail.REPEAT_LAST)
+
+    @property
+    def evaluates(self) -> bool:
+        return self in (Tail.PAD, Tail.LEAVE)
+
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
@@ -60,14 +68,14 @@ class Layout:
         return dataclasses.replace(plan, recipe=recipe)
 
     def _of_whole_batches(self, batches: Batches) -> "Plan":
-        repeats = self.tail in (Tail.REPEAT, Tail.REPEAT_LAST)
+        repeats = self.tail.repeats
         return Plan(batches, self.world_size, Tail.PAD if repeats else self.tail)
 
     def _share_last_step(self, indices: Array | range, size: int) -> Batches:
         ranks = self.world_size
         steps, left = divmod(len(indices), ranks * size)
         parts = ranks if left else 0
-        if self.tail in (Tail.PAD, Tail.LEAVE) and 0 < left < ranks:
+        if self.tail.evaluates and 0 < left < ranks:
             # Without repeats, every rank gets a batch only if the step before gives up samples.
             borrows = steps > 0 and size > 1
             steps, left = steps - borrows, left + borrows * ranks * size
@@ -125,7 +133,7 @@ class Plan:
             return PlannedBatch(batches[turn % len(batches)], 0, len(batches) - 1 - turn)
         indices = batches[turn]
         real = len(indices)
-        if self.tail in (Tail.REPEAT, Tail.REPEAT_LAST) and step == self.steps - 1:
+        if self.tail.repeats and step == self.steps - 1:
             size = len(batches[turn - rank])
             used = rank * size - (batches.begin(turn) - batches.begin(turn - rank))
             for spare in range(used, used + size - real):
@@ -200,7 +208,7 @@ class Plan:
     def _whole_steps(self) -> Array:
         """The turns, a row for each step, up to a last step that is shared out or incomplete."""
         batches = self.batches
-        is_shared_out = batches.regular > 0 or self.tail in (Tail.REPEAT, Tail.REPEAT_LAST)
+        is_shared_out = batches.regular > 0 or self.tail.repeats
         end = batches.regular if is_shared_out else len(batches)
         count = max(end - self.start, 0) // self.world_size
         return self.start + np.arange(count * self.world_size).reshape(count, self.world_size)

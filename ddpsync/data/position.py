@@ -92,7 +92,7 @@ class Position:
         self._restores = 0
         self._mark = _Mark()
         self._before_peek: _Mark | None = None
-        self._follows_peek = False
+        self._follows_peek = self._peek_is_nested = False
         self._is_driven = False
         self._confirmed: Progress | None = None
 
@@ -129,8 +129,9 @@ class Position:
 
     def current(self) -> Progress:
         """The progress so far. A peek inside a pass does not count."""
-        is_inside_pass = self._before_peek and self._before_peek.live_reader() is not None
-        mark = self._settled() if is_inside_pass else self._mark
+        pass_goes_on = self._settled().live_reader() is not None
+        peek_is_over = self._peek_is_nested and self._mark.live_reader() is None
+        mark = self._settled() if pass_goes_on or peek_is_over else self._mark
         if mark.progress is None or mark.requested not in (None, mark.progress.epoch):
             return self._after(mark)
         return mark.progress
@@ -144,7 +145,10 @@ class Position:
         self._mark = self._mark._replace(requested=epoch)
         if before := self._before_peek:
             # Whoever asks for the epoch after a one-batch pass has meant that pass.
-            was_meant = self.progress and epoch == self.progress.epoch + 1
+            was_meant = self.progress and (epoch, 1) == (
+                self.progress.epoch + 1,
+                self.progress.done,
+            )
             self._before_peek = None if was_meant else before._replace(requested=epoch)
 
     def suggest(self, epoch: int | None) -> None:
@@ -179,7 +183,7 @@ class Position:
             self.nested_passes = self.nested_passes + 1 if is_nested else 0
         self._mark = _Mark(progress, weakref.ref(reader), None if is_first else before.requested)
         self._before_peek = before if is_peek and (is_nested or not self._follows_peek) else None
-        self._follows_peek = is_peek
+        self._follows_peek, self._peek_is_nested = is_peek, is_nested
 
     # For a framework, which reads ahead of its step and chooses the epochs
 

@@ -4,6 +4,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from torch.utils.data import BatchSampler
+
+from ddpsync.errors import ArgumentError
+
 
 class Share(NamedTuple):
     rank: int
@@ -44,3 +48,14 @@ class SamplerView:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._target, name, value)
+
+
+class FixedBatchSampler(BatchSampler):
+    """It shows how the loader batches. Changing it would change nothing, so that is refused."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            raise ArgumentError(
+                f"{name} cannot be set on this view. Pass your own BatchSampler as batch_sampler=."
+            )
+        super().__setattr__(name, value)

@@ -1,23 +1,23 @@
 """Runs the user's sampler, or the loader's own shuffle, and so gets an epoch's order."""
 
-import collections
 import copy
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import IterableDataset
 
 from ddpsync.core.seeds import derive_seed
 from ddpsync.data.batches import Array, Batches, read_indices
+from ddpsync.data.cursor import Cursor, Origin
 from ddpsync.data.epochs import receivers_among
+from ddpsync.data.fingerprint import fingerprint
+from ddpsync.data.own_states import is_stateful, load_sampler_states, states_of_samplers
 from ddpsync.data.plan import Recipe
 from ddpsync.data.position import OwnStates
 from ddpsync.data.seeding import (
     TORCH,
-    PrivateGlobals,
     globals_restored,
     seed_globals,
     state_digests,
@@ -56,17 +56,22 @@ class Sampling:
         sampler: Iterable[Any] | None,
         batch_sampler: Iterable[Iterable[Any]] | None,
         generator_seed: int,
+        training: bool,
     ) -> None:
+        self._training = training
         self.dataset, self.shuffle, self._generator_seed = dataset, shuffle, generator_seed
         self.is_stream = isinstance(dataset, IterableDataset)
         self.yields_batches = batch_sampler is not None
         self.sampler: Any = batch_sampler if self.yields_batches else sampler
         # The epoch that the dataset is in, and the seed under which workers are to follow it there.
         self.dataset_epoch: tuple[int, int] | None = None
-        self.dataset_receivers = receivers_among([dataset])
-        self._sampler_receivers = receivers_among(self.samplers())
+        self.dataset_receivers = receivers_among([dataset], training)
+        self._sampler_receivers = receivers_among(self.samplers(), training)
         self._kept: tuple[Request, Order] | None = None
-        self._cursor: _Cursor | None = None
+        # The latest request, the samplers' states before it, and a fingerprint of those after it.
+        self._latest: tuple[Request, OwnStates, int] | None = None
+        self._cursor: Cursor | None = None
+        self._restored_origin: Origin | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cursor": None}
@@ -78,7 +83,9 @@ class Sampling:
         except TypeError:
             sampler = self.sampler
         of_samples, of_batches = (None, sampler) if self.yields_batches else (sampler, None)
-        other = Sampling(dataset, self.shuffle, of_samples, of_batches, self._generator_seed)
+        other = Sampling(
+            dataset, self.shuffle, of_samples, of_batches, self._generator_seed, self._training
+        )
         other.accept_changes()
         return other
 
@@ -114,10 +121,14 @@ class Sampling:
         epochs = (each.chosen_epoch() for each in self._sampler_receivers + self.dataset_receivers)
         return next((epoch for epoch in epochs if epoch is not None), None)
 
-    def accept_changes(self, of_dataset: bool = True) -> None:
+    def accept_changes(self) -> None:
         """Forgets that the user has chosen an epoch."""
-        for receiver in self._sampler_receivers + (self.dataset_receivers if of_dataset else []):
+        for receiver in self._sampler_receivers + self.dataset_receivers:
             receiver.accept_changes()
+
+    def hand_over_samplers(self) -> None:
+        for receiver in self._sampler_receivers:
+            receiver.hand_over()
 
     def start_epoch(self, request: Request) -> None:
         with globals_restored():
@@ -140,31 +151,21 @@ class Sampling:
         """Those of the samplers are from before an order that has not been used yet."""
         kept = self._kept and self._kept[1].states_before
         states = dict(kept or self.sampler_states())
-        if not self.is_stream and _is_stateful(self.dataset):
+        if not self.is_stream and is_stateful(self.dataset):
             states["dataset"] = copy.deepcopy(self.dataset.state_dict())
         return states
 
     def load_own_states(self, states: OwnStates) -> None:
-        if "dataset" in states and _is_stateful(self.dataset):
+        if "dataset" in states and is_stateful(self.dataset):
             self.dataset.load_state_dict(copy.deepcopy(states["dataset"]))
-        for number, sampler in enumerate(self.samplers()):
-            if f"sampler {number}" in states and _is_stateful(sampler):
-                sampler.load_state_dict(copy.deepcopy(states[f"sampler {number}"]))
-            elif f"generator {number}" in states and (generator := _generator_of(sampler)):
-                generator.set_state(states[f"generator {number}"].cpu())
-        self._kept = self._cursor = None
+        load_sampler_states(self.samplers(), states)
+        self._kept = self._latest = self._cursor = None
+        self._restored_origin = Origin(*states["origin"]) if "origin" in states else None
         self.accept_changes()
 
     def sampler_states(self) -> OwnStates:
-        states = {}
-        for number, sampler in enumerate(self.samplers()):
-            if _is_stateful(sampler):
-                states[f"sampler {number}"] = copy.deepcopy(sampler.state_dict())
-            elif generator := _generator_of(sampler):
-                # A cursor is rebuilt by running the sampler again from where it began.
-                began = self._cursor and self._cursor.generator_states[number]
-                states[f"generator {number}"] = generator.get_state() if began is None else began
-        return states
+        origin = self._cursor.origin if self._cursor else self._restored_origin
+        return states_of_samplers(self.samplers()) | ({"origin": tuple(origin)} if origin else {})
 
     # Orders
 
@@ -177,13 +178,23 @@ class Sampling:
         if self._kept and self._kept[0] == request:
             order = self._kept[1]
         else:
+            self._undo_earlier_run(request)
             before = self.sampler_states()
             with globals_restored():
                 order = self._make_order(request)._replace(states_before=before)
             self.accept_changes()
-        runs_once = isinstance(self.sampler, Iterator) and not _is_stateful(self.sampler)
+            if before and request.offset is None:
+                self._latest = request, before, fingerprint(self.sampler_states())
+        runs_once = isinstance(self.sampler, Iterator) and not is_stateful(self.sampler)
         self._kept = (request, order) if keep or (runs_once and request.offset is None) else None
         return order
+
+    def _undo_earlier_run(self, request: Request) -> None:
+        """A peek must not move the samplers on. What the user did to them since stands."""
+        if self._latest and self._latest[0] == request:
+            _, before, after = self._latest
+            if fingerprint(self.sampler_states()) == after:
+                load_sampler_states(self.samplers(), before)
 
     def replay(self, request: Request, states_before: OwnStates | None) -> None:
         """Brings about what starting an epoch did to the dataset and samplers, for a resume."""
@@ -259,69 +270,17 @@ class Sampling:
             self._send_epoch(request)
             return cursor.latest[2]
         if cursor is None or cursor.offset > offset:
-            generators = [_generator_of(sampler) for sampler in self.samplers()]
-            # A sampler with a state of its own knows where it is. Others go through it all again.
-            first = offset if any(map(_is_stateful, self.samplers())) else 0
-            cursor = self._cursor = _Cursor(self.sampler, request.seed, first, generators)
+            origin, self._restored_origin = self._restored_origin, None
+            cursor = self._cursor = Cursor(
+                self.sampler, self.samplers(), request.seed, offset, origin
+            )
         if cursor.offset < offset:
-            self._catch_up(cursor, offset, request.epoch or 0)
+            cursor.catch_up(offset, request.epoch or 0, self._sampler_receivers)
         self._send_epoch(request)
-        with cursor.generators.in_place():
-            items = self._read(itertools.islice(cursor.items, count))
-        cursor.offset, cursor.latest = offset + count, (offset, count, items)
+        with cursor.reading(count) as upcoming:
+            items = self._read(upcoming)
+        cursor.latest = offset, count, items
         return items
-
-    def _catch_up(self, cursor: "_Cursor", offset: int, epoch: int) -> None:
-        """Passes over the items of earlier epochs, each under its own `set_epoch`."""
-        each = max(offset // max(epoch, 1), 1)
-        chosen = (one.chosen_epoch() for one in self._sampler_receivers)
-        receivers = list(itertools.compress(self._sampler_receivers, (at is None for at in chosen)))
-        while cursor.offset < offset:
-            earlier, count = min(cursor.offset // each, epoch), min(each, offset - cursor.offset)
-            with cursor.generators.in_place():
-                for receiver in receivers:
-                    receiver.accept_changes()
-                    with globals_restored():
-                        seed_globals(derive_seed(cursor.seed, "sampler", earlier))
-                        receiver.offer(earlier)
-                collections.deque(itertools.islice(cursor.items, count), maxlen=0)
-            cursor.offset += count
-        for receiver in receivers:
-            receiver.accept_changes()
-
-
-class _Cursor:
-    """A sampler's iterator that lasts from one epoch to the next, for `steps_per_epoch=`."""
-
-    def __init__(
-        self, sampler: Any, seed: int, offset: int, generators: list[torch.Generator | None]
-    ) -> None:
-        self.items = _rounds(sampler, seed, offset)
-        self.seed, self.offset = seed, offset
-        self.generators = PrivateGlobals()
-        self.generator_states = [each and each.get_state() for each in generators]
-        self.latest: tuple[int, int, Batches | Array] | None = None
-
-
-def _rounds(sampler: Any, seed: int, first: int) -> Iterator[Any]:
-    empty_rounds = 0
-    for number in itertools.count(first):
-        seed_globals(derive_seed(seed, "sampler", number))
-        empty_rounds += 1
-        for item in sampler:
-            empty_rounds = 0
-            yield item
-        if empty_rounds == 2:
-            return
-
-
-def _is_stateful(target: Any) -> bool:
-    return all(hasattr(type(target), name) for name in ("state_dict", "load_state_dict"))
-
-
-def _generator_of(sampler: Any) -> torch.Generator | None:
-    generator = getattr(sampler, "generator", None)
-    return generator if isinstance(generator, torch.Generator) else None
 
 
 def nested_samplers(*outer: Any) -> Iterator[Any]:

@@ -56,7 +56,7 @@ class StreamPass(Pass):
             return progress
         context, settings, ranks = self._context, self._settings, self._ranks
         self._seeds, self._is_nested = seeds, is_nested
-        self._trains = settings.tail not in (Tail.PAD, Tail.LEAVE)
+        self._trains = not settings.tail.evaluates
         self._carries_on = bool(
             settings.carries_on and self._trains and not (is_nested or progress.is_format_1)
         )

@@ -1,6 +1,7 @@
 """Peeks, caught errors, epochs that the user sets, and epochs that carry on."""
 
 import contextlib
+import copy
 import itertools
 import random
 
@@ -64,6 +65,15 @@ def test_a_peek_before_a_pass_or_after_a_restore_is_undone(options, is_stream, i
         peek = peek if is_kept else None
         assert indices_of(itertools.islice(loader, 5)) == expected[done : done + 5]
         loader.load_state_dict(loader.state_dict())
+
+
+def test_a_state_leaves_out_a_peek_inside_a_pass_that_was_then_broken_off():
+    loader = Loader(range(10))
+    for batch in loader:
+        if batch == 3:
+            next(iter(loader))
+            break
+    assert [loader.state_dict()[name] for name in ("epoch", "done")] == [0, 4]
 
 
 def test_one_batch_after_another_are_different_batches():
@@ -187,7 +197,7 @@ def test_set_epoch_arrives_in_workers_and_after_a_resume(kind, options):
 @pytest.mark.parametrize("name", ["epoch", "number"])
 def test_an_epoch_that_the_user_sets_directly_stands(kind, name):
     loader, receiver = loader_around(kind, name)
-    for epoch in (37, 38, 5):
+    for epoch in (37, 38, 5, 5, 0, 0):
         receiver.set_epoch(epoch)
         assert indices_of(loader) == [epoch] * 2
 
@@ -200,6 +210,82 @@ def test_what_an_earlier_loader_has_set_is_not_taken_for_the_users_choice(kind, 
         loader = Loader(range(99), sampler=receiver) if kind is Epochs else Loader(receiver)
         loader.set_epoch(epoch)
         assert indices_of(loader) == [epoch] * 2
+
+
+class Forwards:
+    """Keeps its epoch out of sight."""
+
+    def __init__(self):
+        self.inner = EpochDataset("number")
+
+    def set_epoch(self, epoch):
+        self.inner.set_epoch(epoch)
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+@each_kind
+@pytest.mark.parametrize("validates_first", [False, True])
+def test_loaders_that_share_a_dataset_keep_to_the_users_epochs(options, validates_first):
+    dataset = Forwards()
+    loaders = [Loader(dataset, **options), *[Loader(dataset, training=False, **options)] * 2]
+    for epoch in (0, 0, 3, 1):
+        dataset.set_epoch(epoch)
+        for loader in loaders[::-1] if validates_first else loaders:
+            assert indices_of(loader) == [epoch] * 2
+    assert vars(dataset).keys() == {"inner"}
+
+
+def test_a_set_epoch_that_needs_more_than_the_epoch_is_left_to_the_user():
+    class Annealed(EpochDataset):
+        def set_epoch(self, epoch, total):
+            self.epoch = total - epoch
+
+    loader = Loader(Annealed("epoch"))
+    loader.dataset.set_epoch(1, 9)
+    assert indices_of(loader) == [8, 8]
+
+
+@each_kind
+def test_a_stream_that_is_its_own_iterator(options):
+    class Restarts(IterableDataset):
+        def __iter__(self):
+            worker = get_worker_info()
+            self.rest = iter(range(worker.id, 9, worker.num_workers) if worker else range(9))
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    loader = Loader(Restarts(), batch_size=2, **options)
+    for _ in range(2):
+        assert sorted(indices_of(itertools.islice(loader, 99))) == list(range(9))
+
+
+def test_a_peek_does_not_move_a_samplers_generator():
+    def fresh():
+        generator = torch.Generator().manual_seed(0)
+        return Loader(range(20), sampler=RandomSampler(range(20), generator=generator))
+
+    loader, reseeded = fresh(), fresh()
+    next(iter(loader)), next(iter(reseeded))
+    reseeded.sampler.generator.manual_seed(1)
+    assert indices_of(loader) == indices_of(fresh()) != indices_of(reseeded)
+
+
+def test_a_copy_has_its_own_position():
+    loader = Loader(range(20), shuffle=True, seed=0)
+    twin = copy.copy(loader)
+    assert [indices_of(loader) for _ in range(2)] == [indices_of(twin) for _ in range(2)]
+
+
+def test_the_view_of_the_batching_cannot_be_changed_in_vain():
+    with refused("batch_sampler="):
+        Loader(range(8), batch_size=2).batch_sampler.batch_size = 4
 
 
 def test_two_loaders_keep_their_own_epochs_on_one_dataset():
@@ -226,6 +312,57 @@ class Endless:
         generator = np.random.default_rng(0)
         while True:
             yield from generator.permutation(120)
+
+
+class CountsRounds:
+    """Its state says nothing of its place within a round."""
+
+    def __init__(self):
+        self.rounds = self.epoch = self.items = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.rounds += 1
+        return iter(np.random.default_rng([self.rounds, self.epoch]).permutation(120))
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class CountsItems(CountsRounds):
+    def __iter__(self):
+        while True:
+            self.items += 1
+            yield self.items * 7 % 120
+
+
+@pytest.mark.parametrize("kind", [CountsRounds, CountsItems, DistributedSampler])
+@pytest.mark.parametrize("sets_epoch", [False, True])
+@pytest.mark.parametrize("stop", range(1, 7))
+def test_short_epochs_resume_whatever_the_samplers_state_knows(kind, sets_epoch, stop):
+    def run(epochs, state=None):
+        sampler = kind(range(120), 1, 0) if kind is DistributedSampler else kind()
+        loader, seen = Loader(range(120), sampler=sampler, steps_per_epoch=50, seed=0), []
+        if state:
+            loader.load_state_dict(state)
+            loader.load_state_dict(loader.state_dict())
+        for epoch in epochs:
+            if sets_epoch:
+                sampler.set_epoch(epoch)
+            seen += indices_of(loader)
+            sampler.learned = getattr(sampler, "learned", 0) + 1
+        return seen, loader.state_dict(), sampler
+
+    whole, _, _ = run(range(8))
+    before, state, _ = run(range(stop))
+    after, _, sampler = run(range(stop, 8), state)
+    assert before + after == whole
+    assert kind is DistributedSampler or sampler.learned == 8
 
 
 CARRYING_ON = {
