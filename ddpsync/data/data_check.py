@@ -5,6 +5,7 @@ says nothing. The others identify a sample, and at least one of them must agree 
 """
 
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -73,7 +74,8 @@ def require_same_samples(ranks: Ranks, indices: Sequence[Any], loads: Sequence[S
             for path in ours.keys() & theirs.keys()
             if any(one.digest != two.digest for one, two in (ours[path], theirs[path]))
         )
-        if telling and not any(all(map(Summary.agrees_with, ours[p], theirs[p])) for p in telling):
+        agreeing = [p for p in telling if all(map(Summary.agrees_with, ours[p], theirs[p]))]
+        if telling and not agreeing:
             raise DdpsyncError(
                 f"indices {indices[0]!r} and {indices[1]!r} give other samples on rank {rank} "
                 f"than on rank {first_rank} (leaf {telling[0]!r} differs), so sharding would lose "
@@ -81,6 +83,21 @@ def require_same_samples(ranks: Ranks, indices: Sequence[Any], loads: Sequence[S
                 "or splits itself, give it one seed on all ranks. For random toy data, pass "
                 "check_data=False."
             )
+        # No error, because a leaf such as a rank's own path may differ in healthy data.
+        if agreeing != telling and all(_is_index(ours[p][0], indices[0]) for p in agreeing):
+            logging.getLogger("ddpsync").warning(
+                "ddpsync: the samples of ranks %d and %d agree only in their index, and differ in "
+                "%s. If each rank holds its own part, sharding loses data: pass shard=False.",
+                first_rank,
+                rank,
+                [path for path in telling if path not in agreeing],
+            )
+            return
+
+
+def _is_index(leaf: Summary, index: Any) -> bool:
+    forms = [index, np.array(index), np.array([index])] if isinstance(index, int) else [index]
+    return any(leaf.digest == each.digest for form in forms for each in summarize(form).values())
 
 
 def require_distinct_streams(ranks: Ranks, starts: Sequence[dict[int, list[int]]]) -> None:

@@ -175,6 +175,18 @@ class Logged(logging.Handler):
         self.messages.append(record.getMessage())
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("form", [int, np.int64, torch.tensor])
+def test_samples_that_agree_only_in_their_index_get_a_warning(process, form):
+    with Logged() as messages:
+        list(
+            Loader(Made(lambda i: {"x": i + 0.5, "index": form(i), "path": f"{process.rank}/{i}"}))
+        )
+        assert messages == []
+        list(Loader(Made(lambda i: {"x": i + 12.0 * process.rank, "index": form(i)})))
+    assert len(messages) == 1 and "['x']" in messages[0] and "shard=False" in messages[0]
+
+
 @pytest.mark.ranks(3)
 @any_workers
 def test_short_shards_start_again_until_the_longest_ends(process, workers):
