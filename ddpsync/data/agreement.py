@@ -29,6 +29,11 @@ def draws_each_pass(context: Context) -> bool:
     return not context.settings.training and draws_seed(context)
 
 
+def variation_of(context: Context, progress: Progress) -> int:
+    """What sets this epoch's draws apart under one seed. A new seed for each pass needs nothing."""
+    return 0 if draws_each_pass(context) else progress.epoch
+
+
 def agree(context: Context, progress: Progress, ranks: Ranks) -> tuple[Seeds, int | None]:
     """Returns the seeds, and that of the order if `len` has already made one on some rank."""
     settings, known = context.settings, context.position.seeds

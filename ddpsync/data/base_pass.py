@@ -13,7 +13,7 @@ from ddpsync.core.loading import Loading
 from ddpsync.core.seeds import derive_seed
 from ddpsync.core.sync import own_values, take_from_source
 from ddpsync.core.trimming import apply_properties
-from ddpsync.data.agreement import agree, draws_each_pass
+from ddpsync.data.agreement import agree, variation_of
 from ddpsync.data.context import BatchInfo, Context
 from ddpsync.data.fetch import Header, Task
 from ddpsync.data.gather import SampleOrder
@@ -108,7 +108,7 @@ class Pass(Iterator[Any]):
                 seed = derive_seed(seed, "nested", position.nested_passes)
             progress = progress._replace(
                 order_seed=seed if kept_seed is None or is_nested else kept_seed,
-                noise_seed=derive_seed(seed, "noise", self._variation(progress)),
+                noise_seed=derive_seed(seed, "noise", variation_of(context, progress)),
             )
         knows_step = not (context.sampling.is_stream and context.worker_count)
         step = 0 if knows_step or not self._settings.training else None
@@ -118,9 +118,6 @@ class Pass(Iterator[Any]):
             world_size=self._ranks.size, batch_size=context.fetcher.batch_size
         )
         self._is_started, self.is_exhausted = True, False
-
-    def _variation(self, progress: Progress) -> int:
-        return 0 if draws_each_pass(self._context) else progress.epoch
 
     def _has_more(self) -> bool:
         done = self._progress.done

@@ -9,7 +9,7 @@ import numpy as np
 
 from ddpsync.core.ranks import Ranks
 from ddpsync.core.seeds import derive_seed
-from ddpsync.data.agreement import draws_each_pass, draws_seed
+from ddpsync.data.agreement import draws_seed, variation_of
 from ddpsync.data.batches import Batches
 from ddpsync.data.context import Context
 from ddpsync.data.costs import costs_of
@@ -32,8 +32,7 @@ def share_of(plans: tuple[Plan, ...], rank: int) -> tuple[Plan, int]:
 
 def request_for(context: Context, progress: Progress, world_size: int) -> Request:
     settings, layout = context.settings, context.layout(world_size)
-    variation = 0 if draws_each_pass(context) else progress.epoch
-    request = Request(progress.epoch, progress.order_seed, variation)
+    request = Request(progress.epoch, progress.order_seed, variation_of(context, progress))
     if settings.steps_per_epoch is None:
         return request
     count = settings.steps_per_epoch * layout.world_size * (layout.batch_size or 1)

@@ -1,7 +1,9 @@
 """A pass over an IterableDataset, which shards itself and whose end shows only when it comes."""
 
 import functools
+import itertools
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch
 from ddpsync import _C
 from ddpsync.core.seeds import derive_seed
 from ddpsync.core.trimming import rebuild
+from ddpsync.data.agreement import variation_of
 from ddpsync.data.base_pass import Pass, Received
 from ddpsync.data.context import BatchInfo, Context
 from ddpsync.data.data_check import FIRST_SAMPLES, require_distinct_streams
@@ -74,7 +77,7 @@ class StreamPass(Pass):
             total=self.length, stream_workers=context.worker_count
         )
         if not (self._carries_on or is_nested):  # carrying on, the tasks say when an epoch begins
-            variation = self._variation(progress)
+            variation = variation_of(context, progress)
             context.sampling.start_epoch(Request(progress.epoch, progress.order_seed, variation))
         return self._progress._replace(rounds=tuple(ranks.exchange(self._seek)))
 
@@ -136,7 +139,7 @@ class StreamPass(Pass):
 
     def _open(self, round_: Round) -> StreamReader:
         context, progress, rank = self._context, self._progress, self._ranks.rank
-        variation = 0 if self._carries_on else self._variation(progress)
+        variation = 0 if self._carries_on else variation_of(context, progress)
         base = self._seeds.shared if self._carries_on else progress.order_seed
         shared = derive_seed(base, "stream", variation, round_.number)
         own, is_persistent = self._seeds.by_rank[rank], self._is_persistent(self._is_nested)
@@ -213,12 +216,10 @@ class StreamPass(Pass):
         assert self._reader is not None
         own_round = self._reader.round
         are_dry, rounds = zip(*ranks.exchange(lambda: (loaded is None, own_round)), strict=True)
-        if empty := [
-            rank
-            for rank, is_dry, each in zip(ranks.members, are_dry, rounds, strict=True)
-            if is_dry and each.start == number
-        ]:
-            raise self._empty_error(empty, is_restart=number > 0)
+        gave_nothing = (
+            is_dry and each.start == number for is_dry, each in zip(are_dry, rounds, strict=True)
+        )
+        self._refuse_empty(gave_nothing, is_restart=number > 0)
         if self._checks:
             self._compare_first_samples(is_last=True)
         have_finished = [
@@ -235,22 +236,21 @@ class StreamPass(Pass):
         are_empty, rounds = zip(
             *ranks.exchange(lambda: (loaded is None, reader.described())), strict=True
         )
-        if empty := [
-            rank for rank, is_empty in zip(ranks.members, are_empty, strict=True) if is_empty
-        ]:
-            raise self._empty_error(empty, is_restart=True)
+        self._refuse_empty(are_empty, is_restart=True)
         self._progress = self._progress._replace(rounds=rounds)
         return loaded
 
-    def _empty_error(self, ranks: list[int], is_restart: bool) -> DdpsyncError:
+    def _refuse_empty(self, are_empty: Iterable[bool], is_restart: bool) -> None:
+        if not (ranks := list(itertools.compress(self._ranks.members, are_empty))):
+            return
         self.is_exhausted = True
         if is_restart:
-            return DdpsyncError(
+            raise DdpsyncError(
                 f"the IterableDataset ran dry on rank(s) {ranks} before the epoch's end, and gave "
                 "nothing when it was started again. Let it be read more than once, or pass "
                 "drop_last=True, without steps_per_epoch=, to end the epoch with the first rank."
             )
-        return DdpsyncError(
+        raise DdpsyncError(
             f"epoch {self._progress.epoch} is empty: the IterableDataset gives no batch to rank(s) "
             f"{ranks}. Give each rank a shard."
         )
