@@ -24,6 +24,7 @@ class BatchInfo(NamedTuple):
     size: int
     real: int  # how many of its samples, from the first, are not filler
     indices: list[Any] | None  # a stream has none
+    seconds: float  # that it took to load
 
 
 @dataclasses.dataclass

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -64,9 +65,10 @@ class Header:
     rows: list[int] | None = None  # which sample each row holds, if collate_fn has moved them
     worker: int = 0
     samples: Any = None  # a probe's summary, or the digests of a stream's first samples
+    seconds: float = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Header, (self.number, self.size, self.error, self.rows, self.worker, self.samples)
+        return Header, tuple(getattr(self, name) for name in self.__slots__)
 
     def raise_error(self) -> None:
         error, self.error = self.error, None
@@ -119,11 +121,13 @@ class Fetcher(Dataset[Any]):
     def __getitem__(self, task: Task | None) -> tuple[Header, Any]:
         if task is None:  # it only passes the turn to the next worker
             return Header(), None
-        header = Header(task.number)
+        header, began = Header(task.number), time.perf_counter()
         token = loading.current.set(loading.Loading(self.spec, task.step, self.training))
         try:
             with self._own_generators(task):
-                return header, self._build(task, header)
+                batch = self._build(task, header)
+            header.seconds = time.perf_counter() - began
+            return header, batch
         except Exception as error:
             header.error = self._as_result(error)
             try:

@@ -51,7 +51,8 @@ class MapPass(Pass):
         indices, real, place = self._plan.batch(
             header.number - self._progress.planned_at, self._rank
         )
-        return Received(header, batch, BatchInfo(header.number, len(indices), real, indices), place)
+        info = BatchInfo(header.number, len(indices), real, indices, header.seconds)
+        return Received(header, batch, info, place)
 
     def _continue_after_peek(self, has_twin: bool) -> None:
         progress = self._progress

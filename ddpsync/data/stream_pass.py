@@ -207,7 +207,7 @@ class StreamPass(Pass):
         if loaded and pads and not loaded[0].error:
             self._filler = loaded
         header, batch = loaded or self._filler
-        info = BatchInfo(done, header.size, header.size if loaded else 0, None)
+        info = BatchInfo(done, header.size, header.size if loaded else 0, None, header.seconds)
         return Received(header, batch, info, done * ranks.size + ranks.rank)
 
     def _after_running_dry(self, loaded: Loaded | None) -> Loaded | None:
