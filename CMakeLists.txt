@@ -32,7 +32,8 @@ endif()
 # torch's headers cost 20 s a file, so the files that include them compile as two units.
 set(core_sources csrc/core/broadcast.cpp csrc/core/channel.cpp csrc/core/cuts.cpp csrc/core/pack.cpp
                  csrc/core/tree.cpp csrc/core/trim.cpp csrc/data/payload.cpp csrc/data/records.cpp
-                 csrc/data/transport.cpp csrc/binding.cpp)
+                 csrc/data/transport.cpp csrc/binding.cpp
+                 csrc/core/all_reduce.cpp csrc/core/contents.cpp)
 set(support_sources csrc/core/gpu.cpp csrc/core/host_memory.cpp csrc/core/random.cpp
                     csrc/core/upload.cpp)
 set_source_files_properties(${core_sources} PROPERTIES UNITY_GROUP core)

@@ -22,6 +22,7 @@ PYBIND11_MODULE(_C, module) {
   bind_trim(module);
   bind_channel(module);
   bind_broadcast(module);
+  bind_all_reduce(module);
   bind_random(module);
   bind_payload(module);
   bind_transport(module);

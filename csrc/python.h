@@ -15,6 +15,7 @@ namespace ddpsync {
 void bind_trim(py::module_& module);
 void bind_channel(py::module_& module);
 void bind_broadcast(py::module_& module);
+void bind_all_reduce(py::module_& module);
 void bind_payload(py::module_& module);
 void bind_transport(py::module_& module);
 void bind_records(py::module_& module);

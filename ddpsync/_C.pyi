@@ -54,6 +54,16 @@ def broadcast(
     number: int,
 ) -> _Tree: ...
 
+# csrc/core/all_reduce.cpp
+def all_reduce(
+    tree: _Tree,
+    op: object,
+    members: list[int],
+    group: dist.ProcessGroup | None,
+    device: torch.device,
+    number: int,
+) -> _Tree: ...
+
 # csrc/core/random.cpp
 def random_bits(seed: int, index: int) -> int: ...
 def fill_permutation(out: Any, seed: int) -> None: ...

@@ -5,6 +5,7 @@ from ddpsync.core.distributions import Bernoulli, Broadcast, Choice, Computed, S
 from ddpsync.core.launch import Process, init
 from ddpsync.core.loading import current_properties
 from ddpsync.core.ranks import broadcast
+from ddpsync.core.reduction import all_reduce
 from ddpsync.core.spec import Spec
 from ddpsync.core.sync import sync_and_trim
 from ddpsync.core.trimming import trim
@@ -34,6 +35,7 @@ __all__ = [
     "Spec",
     "StepReport",
     "Uniform",
+    "all_reduce",
     "audit",
     "broadcast",
     "current_properties",

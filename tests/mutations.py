@@ -97,9 +97,9 @@ MUTATIONS = [
              "prove_that_it_arrived"),
     Mutation("broadcast-checksum", CHANNEL, "require_arrival(message.view().sum() == 0);",
              "prove_that_it_arrived"),
-    Mutation("gather-header", CHANNEL, "require_arrival(row(rank).has_header_of(number_));",
+    Mutation("gather-header", CHANNEL, "require_arrival(all[rank].has_header_of(number_));",
              "prove_that_it_arrived"),
-    Mutation("gather-checksum", CHANNEL, "require_arrival(row(rank).sum() == 0);",
+    Mutation("gather-checksum", CHANNEL, "require_arrival(all[rank].sum() == 0);",
              "prove_that_it_arrived"),
     Mutation("lead-is-bounded", UPLOADER, "self._handed_over.popleft().synchronize()",
              "host_that_runs_ahead", "self._handed_over.popleft().query() if REMOVED else "

@@ -2,13 +2,11 @@
 #include <ATen/ops/empty.h>
 
 #include "core/channel.h"
+#include "core/contents.h"
 #include "core/pack.h"
-#include "core/tree.h"
 
 namespace ddpsync {
 namespace {
-
-constexpr int64_t kMostBytes = 16 << 20;
 
 bool is_simple_value(py::handle value) {
   PyObject* object = value.ptr();
@@ -19,33 +17,18 @@ bool is_simple_value(py::handle value) {
   return py::isinstance(value, library().number) || py::isinstance(value, library().numpy_scalar);
 }
 
-// The leaves of a tree in order of their paths, as ranks may fill a dict in different orders.
-struct Contents {
+// This rank's tree, which is sent on the source and filled in on the others.
+struct BroadcastTree {
   Tree tree;
   std::vector<int> values, tensors;
   std::string layout;
   int64_t tensor_bytes = 0;
   bool has_gpu_tensors = false;
 
-  explicit Contents(py::handle root) : tree(root) {
-    std::vector<std::pair<std::string, int>> lines;
-    for (int i = 0; i < tree.size(); ++i) {
-      if (tree[i].kind == Tree::Kind::kLeaf) lines.emplace_back(tree.name(i) + describe(i), i);
-    }
-    std::sort(lines.begin(), lines.end(), [&](const auto& a, const auto& b) {
-      return a.first != b.first ? a.first < b.first : exact_path(a.second) < exact_path(b.second);
-    });
-    for (const auto& [line, i] : lines) {
-      (layout += line) += '\n';
-      (is_tensor(tree[i].value) ? tensors : values).push_back(i);
-    }
-  }
-
-  // Tells apart keys that read alike, such as 1 and "1".
-  std::string exact_path(int index) {
-    if (index == 0) return {};
-    const Tree::Node& node = tree[index];
-    return exact_path(node.parent) + (node.key ? std::string(py::repr(node.key)) : "[]");
+  explicit BroadcastTree(py::handle root) : tree(root) {
+    Contents contents(tree, [&](int i) { return describe(i); });
+    layout = std::move(contents.layout);
+    for (const int i : contents.leaves) (is_tensor(tree[i].value) ? tensors : values).push_back(i);
   }
 
   const at::Tensor& tensor(int index) { return THPVariable_Unpack(tree[index].value.ptr()); }
@@ -54,24 +37,15 @@ struct Contents {
   std::string describe(int index) {
     const py::handle value = tree[index].value;
     if (!is_tensor(value)) {
-      if (is_simple_value(value)) return " (a Python value)";
+      if (is_simple_value(value)) return "a Python value";
       fail("leaf ", tree.name(index), " is a ", type_name(value),
            ", but broadcast takes tensors, "
            "numbers, strings and None. Convert it, or use broadcast_object_list.");
     }
-    const at::Tensor& leaf = tensor(index);
-    if (leaf.is_nested() || leaf.layout() != at::kStrided || leaf.is_quantized() ||
-        leaf.is_meta()) {
-      fail("leaf ", tree.name(index),
-           " is a sparse, nested, quantized or meta tensor. Pass a dense one.");
-    }
+    const at::Tensor& leaf = dense_tensor(tree, index);
     tensor_bytes += leaf.nbytes();
     has_gpu_tensors |= leaf.is_cuda();
-    std::string text = std::string(" (") + c10::toString(leaf.scalar_type()) + " tensor [";
-    for (int64_t dim = 0; dim < leaf.dim(); ++dim) {
-      (text += dim ? ", " : "") += std::to_string(leaf.size(dim));
-    }
-    return text + "])";
+    return describe_array(c10::toString(leaf.scalar_type()) + std::string(" tensor"), leaf.sizes());
   }
 
   std::string largest_part(int64_t pickle_bytes) {
@@ -82,14 +56,14 @@ struct Contents {
   }
 };
 
-Message encode(Contents& contents, const Channel& channel) {
+Message encode(BroadcastTree& contents, const Channel& channel) {
   py::list values;
   for (const int i : contents.values) values.append(contents.tree[i].value);
   const py::bytes pickled = values.empty() ? py::bytes() : py::bytes(library().dumps(values));
   const int64_t pickle_bytes = py::len(pickled);
   const int64_t bytes =
       std::max<int64_t>(pickle_bytes + contents.tensor_bytes, contents.layout.size());
-  if (bytes > kMostBytes) {
+  if (bytes > kMostReceivedBytes) {
     fail("the message takes ", bytes, " bytes, over the limit of 16 MiB; its largest part is ",
          contents.largest_part(pickle_bytes),
          ". Send large tensors with torch.distributed.broadcast.");
@@ -99,13 +73,14 @@ Message encode(Contents& contents, const Channel& channel) {
   return channel.compose({message::Kind::kValues, contents.layout, pickled, tensors});
 }
 
-py::object decode(Contents& contents, const Message& message, int source) {
+py::object decode(BroadcastTree& contents, const Message& message, int source) {
   const message::View view = message.view();
   if (view.header.kind == message::Kind::kError)
     fail("the source rank ", source, " failed: ", view.text());
   if (view.text() != contents.layout || view.header.tensor_bytes != contents.tensor_bytes) {
-    fail("the layout of the values differs from that on the source rank ", source, ": ",
-         message::first_difference(view.text(), contents.layout),
+    const auto [theirs, ours] = message::first_difference(view.text(), contents.layout);
+    fail("the layout of the values differs from that on the source rank ", source,
+         ": the source has ", theirs, " where this rank has ", ours,
          ". Give every rank the same keys, shapes and dtypes.");
   }
   if (!contents.values.empty()) {
@@ -132,17 +107,13 @@ py::object decode(Contents& contents, const Message& message, int source) {
 }
 
 // Sends the source's values, or else its `problem`, which also receives any error in encoding them.
-Message transmit(const Channel& channel, std::optional<Contents>& contents, std::string& problem,
-                 int root) {
+Message transmit(const Channel& channel, std::optional<BroadcastTree>& contents,
+                 std::string& problem, int root) {
   if (channel.rank() != root) return channel.receive(root);
-  try {
-    if (problem.empty()) return channel.send(encode(*contents, channel));
-  } catch (const CollectiveError&) {
-    throw;
-  } catch (const std::exception& error) {
-    problem = error.what();
-  }
-  return channel.send(channel.compose({message::Kind::kError, problem, {}, {}}));
+  Message ours;
+  note_problem(problem, [&] { ours = encode(*contents, channel); });
+  if (!problem.empty()) ours = channel.compose({message::Kind::kError, problem, {}, {}});
+  return channel.send(ours);
 }
 
 // A rank with bad input, or with a `problem` of its own, takes part before it raises, so that the
@@ -152,12 +123,8 @@ Message transmit(const Channel& channel, std::optional<Contents>& contents, std:
 // of the two its values need, so it tells the others on the host if they follow on the GPU.
 py::object broadcast(py::handle tree, std::string problem, int root, int source,
                      py::handle find_gpu, py::handle group, at::Device device, uint64_t number) {
-  std::optional<Contents> contents;
-  try {
-    if (problem.empty()) contents.emplace(tree);
-  } catch (const std::exception& error) {
-    problem = error.what();
-  }
+  std::optional<BroadcastTree> contents;
+  note_problem(problem, [&] { contents.emplace(tree); });
   const bool has_gpu_tensors = contents && contents->has_gpu_tensors;
   const auto transmit_on = [&](at::Device on) {
     const Channel channel(group, on, number, /*follows_caller=*/has_gpu_tensors);

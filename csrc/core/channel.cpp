@@ -40,20 +40,16 @@ py::list all_gather_bytes(std::string_view data, int64_t usual_bytes, py::handle
   const Channel channel(group, device, number);
   const int64_t head_bytes = aligned(sizeof(message::Header) + usual_bytes);
   const Message ours = channel.compose({message::Kind::kValues, {}, data, {}}, head_bytes);
-  const at::Tensor rows = channel.all_gather(ours, head_bytes);
+  const Messages messages = channel.all_gather(ours, head_bytes);
   py::list received;
-  for (int64_t row = 0; row < rows.size(0); ++row)
-    received.append(py::bytes(message::View(bytes_of(rows) + row * rows.size(1)).pickle()));
+  for (int rank = 0; rank < messages.size(); ++rank)
+    received.append(py::bytes(messages[rank].pickle()));
   return received;
 }
 
 py::bytes first_ranks_bytes(std::string_view data, py::handle group, at::Device device,
                             uint64_t number) {
-  const Channel channel(group, device, number);
-  const Message message =
-      channel.rank() == 0 ? channel.send(channel.compose({message::Kind::kValues, {}, data, {}}))
-                          : channel.receive(0);
-  return message.view().pickle();
+  return Channel(group, device, number).share(data, 0);
 }
 
 }  // namespace
@@ -136,21 +132,28 @@ Message Channel::receive(int root) const {
   return message;
 }
 
-at::Tensor Channel::all_gather(const Message& message, int64_t head_bytes) const {
+std::string Channel::share(std::string_view data, int root) const {
+  const Message message =
+      rank() == root ? send(compose({message::Kind::kValues, {}, data, {}})) : receive(root);
+  return std::string(message.view().pickle());
+}
+
+Messages Channel::all_gather(const Message& message, int64_t head_bytes) const {
+  if (!group_) return {message.host.unsqueeze(0)};
   const py::gil_scoped_release unlocked;
-  at::Tensor rows = gather_rows(message.wire.slice(0, 0, head_bytes));
-  const auto row = [&](int rank) { return message::View(bytes_of(rows) + rank * rows.size(1)); };
+  Messages all{gather_rows(message.wire.slice(0, 0, head_bytes))};
   int64_t longest = 0;
-  for (int rank = 0; rank < group_->getSize(); ++rank) {
-    require_arrival(row(rank).has_header_of(number_));
-    longest = std::max(longest, row(rank).header.bytes());
+  for (int rank = 0; rank < all.size(); ++rank) {
+    require_arrival(all[rank].has_header_of(number_));
+    longest = std::max(longest, all[rank].header.bytes());
   }
   if (longest > head_bytes) {
     const at::Tensor padding = zeros(longest - message.wire.numel());
-    rows = at::cat({rows, gather_rows(at::cat({message.wire.slice(0, head_bytes), padding}))}, 1);
+    const at::Tensor rests = gather_rows(at::cat({message.wire.slice(0, head_bytes), padding}));
+    all.rows = at::cat({all.rows, rests}, 1);
   }
-  for (int rank = 0; rank < group_->getSize(); ++rank) require_arrival(row(rank).sum() == 0);
-  return rows;
+  for (int rank = 0; rank < all.size(); ++rank) require_arrival(all[rank].sum() == 0);
+  return all;
 }
 
 // Fresh memory could hold a message that another group sent under the same number.

@@ -30,6 +30,28 @@ struct Message {
   message::View view() const { return message::View(bytes_of(host)); }
 };
 
+// Each rank's message, on the host.
+struct Messages {
+  at::Tensor rows;
+
+  int size() const { return rows.size(0); }
+  int64_t stride() const { return rows.size(1); }
+  message::View operator[](int rank) const {
+    return message::View(bytes_of(rows) + rank * stride());
+  }
+};
+
+// Runs `step` unless there is a `problem` already. An error becomes the problem, so that this rank
+// can still take part in the collective and tell the others.
+template <class Step>
+void note_problem(std::string& problem, Step step) {
+  try {
+    if (problem.empty()) step();
+  } catch (const std::exception& error) {
+    problem = error.what();
+  }
+}
+
 // One call on a group. It releases the GIL while it waits.
 class Channel {
  public:
@@ -45,8 +67,9 @@ class Channel {
   // The two sides of a broadcast.
   Message send(Message message) const;
   Message receive(int root) const;
-  // Returns each rank's message as a row, on the host.
-  at::Tensor all_gather(const Message& message, int64_t head_bytes) const;
+  // Returns the root's `data` on every rank.
+  std::string share(std::string_view data, int root) const;
+  Messages all_gather(const Message& message, int64_t head_bytes) const;
 
  private:
   at::Tensor zeros(int64_t bytes) const;

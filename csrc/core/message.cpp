@@ -44,7 +44,8 @@ uint64_t View::sum() const {
   return total;
 }
 
-std::string first_difference(std::string_view theirs, std::string_view ours) {
+std::pair<std::string, std::string> first_difference(std::string_view theirs,
+                                                     std::string_view ours) {
   std::string_view their_line, our_line;
   while (their_line == our_line && !(theirs.empty() && ours.empty())) {
     their_line = take_line(theirs);
@@ -53,7 +54,14 @@ std::string first_difference(std::string_view theirs, std::string_view ours) {
   const auto shown = [](std::string_view line) {
     return line.empty() ? "no further leaf" : std::string(line);
   };
-  return "the source has " + shown(their_line) + " where this rank has " + shown(our_line);
+  return {shown(their_line), shown(our_line)};
+}
+
+// FNV-1a, since std::hash may differ between the ranks' standard libraries.
+std::string digest(std::string_view layout) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const unsigned char byte : layout) hash = (hash ^ byte) * 0x100000001b3;
+  return {reinterpret_cast<const char*>(&hash), sizeof hash};
 }
 
 }  // namespace ddpsync::message

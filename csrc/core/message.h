@@ -14,12 +14,13 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace ddpsync::message {
 
 enum class Kind : uint32_t {
-  kValues,        // the text, if any, is their layout
-  kError,         // the text is the sender's error
+  kValues,        // the text, if any, is their layout or its digest
+  kError,         // the text, if any, is the sender's error
   kFollowsOnGpu,  // the values come in a message of their own, by NCCL
 };
 
@@ -61,6 +62,10 @@ struct View {
 };
 
 // A layout has one line a leaf, in sorted order. Returns the first line on which two differ.
-std::string first_difference(std::string_view theirs, std::string_view ours);
+std::pair<std::string, std::string> first_difference(std::string_view theirs,
+                                                     std::string_view ours);
+
+// Eight bytes that stand for a layout.
+std::string digest(std::string_view layout);
 
 }  // namespace ddpsync::message

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import get_worker_info
 
 from ddpsync import _C, _torch_private
@@ -15,7 +16,7 @@ from ddpsync.core.launch import launched_world_size
 from ddpsync.errors import CommunicationError, DdpsyncError
 
 T = TypeVar("T")
-Group = dist.ProcessGroup | None
+Group = dist.ProcessGroup | DeviceMesh | None
 _CPU = torch.device("cpu")
 _USUAL_OUTCOME_BYTES = 960  # longer ones take a second round
 
@@ -23,9 +24,9 @@ _USUAL_OUTCOME_BYTES = 960  # longer ones take a second round
 class Ranks:
     """One object a group, which also remembers what that group has agreed on."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
         # Weak, or destroy_process_group() could not close the group.
-        self._group: Callable[[], Group] = weakref.ref(group) if group else lambda: None
+        self._group: Callable[[], object] = weakref.ref(group) if group else lambda: None
         self.members: list[int] = dist.get_process_group_ranks(group) if group else [0]
         self.rank: int = group.rank() if group else 0
         self.size = len(self.members)
@@ -48,6 +49,8 @@ class Ranks:
                     "torch.distributed.init_process_group()."
                 )
             return ALONE
+        if isinstance(group, DeviceMesh):
+            group = _group_of(group)
         if not isinstance(group, dist.ProcessGroup):
             raise DdpsyncError(
                 f"group={group!r} is not a process group that this rank belongs to. "
@@ -83,6 +86,9 @@ class Ranks:
         )
         source = self.members[root]
         return cast(T, self._collective(_C.broadcast, tree, problem, root, source, find_gpu))
+
+    def all_reduce(self, tree: T, op: object) -> T:
+        return cast(T, self._collective(_C.all_reduce, tree, op, self.members))
 
     def exchange(self, compute: Callable[[], T]) -> list[T]:
         """Returns every rank's `compute()`. If one of them raises, all ranks do."""
@@ -158,6 +164,21 @@ ALONE = Ranks(None)
 _known: weakref.WeakKeyDictionary[dist.ProcessGroup, Ranks] = weakref.WeakKeyDictionary()
 
 
+def _group_of(mesh: DeviceMesh) -> dist.ProcessGroup:
+    if mesh.ndim != 1:
+        names = mesh.mesh_dim_names
+        example = f"mesh[{names[0]!r}]" if names else "mesh.get_group(0)"
+        raise DdpsyncError(
+            f"group= is a DeviceMesh of {mesh.ndim} dimensions, {names or mesh.shape}. Pass the "
+            f"one dimension whose ranks take part, such as {example}."
+        )
+    if mesh.get_coordinate() is None:
+        raise DdpsyncError(
+            f"group={mesh!r} is a mesh without this rank. Make the call only on its members."
+        )
+    return mesh.get_group()
+
+
 def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
 
@@ -170,7 +191,7 @@ def broadcast(tree: T, src: int | None = None, group: Group = None) -> T:
             keys, and tensors of the same shapes and dtypes. A tensor arrives on the device of the
             one that it replaces.
         src: The global rank of the source. The default is the group's first rank.
-        group: The process group. The default is the whole job.
+        group: The process group, or a one-dimensional `DeviceMesh`. The default is the whole job.
 
     >>> broadcast({"stage": "finetune", "scale": torch.tensor(2.0)})
     {'stage': 'finetune', 'scale': tensor(2.)}

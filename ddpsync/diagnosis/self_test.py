@@ -2,13 +2,14 @@
 
 import platform
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import ddpsync
 from ddpsync import _C
-from ddpsync.core.ranks import Ranks
+from ddpsync.core.ranks import Group, Ranks
 from ddpsync.diagnosis.clocks import GpuClock
 
 
@@ -76,6 +77,24 @@ def _broadcasts(process: ddpsync.Process) -> bool:
     return received[0] == 0 and received[1].tolist() == [0, 0]  # type: ignore[attr-defined]
 
 
+def _reduces(process: ddpsync.Process, group: Group = None) -> bool:
+    """The tensor is long enough for a second round."""
+    rank, size = process.rank, process.world_size
+    ours = {
+        "last": rank == size - 1,
+        "count": 1,
+        "ranks": torch.full((100,), rank).to(process.device),
+    }
+    result: dict[str, Any] = ddpsync.all_reduce(
+        ours, {"last": "any", "count": "sum", "ranks": "max"}, group
+    )
+    return (result["last"], result["count"], result["ranks"].tolist()) == (
+        True,
+        size,
+        [size - 1] * 100,
+    )
+
+
 def _syncs(process: ddpsync.Process) -> bool:
     batches = [ddpsync.sync_and_trim(_sample()) for _ in range(8)]
     counts = [int(batch["no_recycling_iters"][0, 0]) for batch in batches]
@@ -123,14 +142,16 @@ def _runs_nccl(process: ddpsync.Process) -> bool:
     group = dist.new_group(backend="nccl")
     ranks = Ranks.of(group)
     outcomes = ranks.exchange(lambda: process.rank), ranks.share(bytes(9000)), ranks.count(True)
+    is_reduced = _reduces(process, group)
     dist.destroy_process_group(group)
-    return is_summed and outcomes == (list(range(size)), bytes(9000), size)
+    return is_summed and is_reduced and outcomes == (list(range(size)), bytes(9000), size)
 
 
 _TESTS = {
     "trim and pack": _trims,
     "large trees": _packs_large_trees,
     "broadcast": _broadcasts,
+    "all_reduce": _reduces,
     "sync_and_trim": _syncs,
     "Loader": _loads,
 }

@@ -233,7 +233,7 @@ print(torch.cuda.is_initialized(), {"lightning", "accelerate", "matplotlib"} & s
 
 def test_check_under_torchrun():
     output = torchrun("-m", "ddpsync", "check").stdout
-    assert torch.__version__ in output and "2 rank(s)" in output and output.count(": ok") == 5
+    assert torch.__version__ in output and "2 rank(s)" in output and output.count(": ok") == 6
 
 
 @needs_cuda
@@ -242,4 +242,4 @@ def test_check_on_gpus():
         "import runpy, sys; sys.argv[1:] = ['check']; runpy.run_module('ddpsync', None, '__main__')"
     )
     output, _ = run_scripts(script, two_ranks(may_share_a_gpu=True))
-    assert "NCCL: ok" in output and output.count(": ok") == 8, output
+    assert "NCCL: ok" in output and output.count(": ok") == 9, output
