@@ -63,7 +63,7 @@ def test_tensors_of_every_dtype_match_torch(process):
 
 
 @all_backends
-def test_a_step_s_values_take_one_collective(process):
+def test_each_key_has_its_op(process):
     rank, size = process.rank, process.world_size
     loss = torch.tensor(float(rank), device=process.device, requires_grad=True) * 2
     tree = {"bad": rank == size - 1, "tokens": 2**55 + 1, "loss": loss, "n": {"a": [1], "b": 0.5}}
@@ -75,11 +75,14 @@ def test_a_step_s_values_take_one_collective(process):
         [True, size * (2**55 + 1), torch.tensor(size - 1.0), {"a": [size], "b": size / 2}],
     )
     assert not result["loss"].requires_grad and result["loss"].device == process.device
+
+
+def test_fifty_values_take_one_collective(process):
     with counting_collectives() as collectives:
         all_reduce(
             {"flags": [True] * 10, "numbers": [0.5] * 40}, {"flags": "any", "numbers": "sum"}
         )
-        assert collectives() == (size > 1)
+        assert collectives() == 1
 
 
 @pytest.mark.ranks(3, backends=["gloo"])
