@@ -30,7 +30,7 @@ def one_call_each(collective):
 
 
 def measure(process):
-    """The bare calls go to the group, as ddpsync's do. torch's Python functions add their checks."""
+    """The bare calls go to the group, as ddpsync's do. The `dist` functions add checks."""
     group, tensor = dist.group.WORLD, torch.ones(3)
     gathered, options = [torch.empty(3), torch.empty(3)], dist.BroadcastOptions()
     batch = workloads.batch("initial_training")

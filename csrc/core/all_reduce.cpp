@@ -75,19 +75,22 @@ struct Operand {
     return name + describe_array(is_flag() ? "flags" : c10::toString(dtype), sent.sizes());
   }
 
-  at::Tensor reduce(const Rows& rows) const {
-    at::Tensor result;
-    if (is_number) {
-      combine_numbers(op, rows, [&](auto value) { result = scalar_tensor_of(value); });
-      return result;
-    }
+  py::object reduce(const Rows& rows) const {
+    if (!is_number) return in_own_form(reduce_tensors(rows));
+    py::object result;
+    combine_numbers(op, rows, [&](auto value) {
+      result = form == Form::kPython ? py::cast(value) : in_own_form(scalar_tensor_of(value));
+    });
+    return result;
+  }
+
+  at::Tensor reduce_tensors(const Rows& rows) const {
     // A complex number is summed as its two parts.
     const at::ScalarType type = sent.scalar_type(), part = c10::toRealValueType(type);
     const bool is_count = op == Op::kSum && type == at::kBool;
     const bool is_fraction = op == Op::kMean && at::isIntegralType(type, /*includeBool=*/true);
-    result = at::detail::empty_cpu(sent.sizes(), is_count      ? at::kLong
-                                                 : is_fraction ? at::kDouble
-                                                               : type);
+    const at::ScalarType result_type = is_count ? at::kLong : is_fraction ? at::kDouble : type;
+    const at::Tensor result = at::detail::empty_cpu(sent.sizes(), result_type);
     std::byte* next = bytes_of(result);
     const auto append = [&](auto value) {
       std::memcpy(next, &value, sizeof value);
@@ -143,7 +146,7 @@ class Operands {
     for (const int i : contents_->leaves) {
       const Operand& operand = operands_[i];
       try {
-        tree_[i].replacement = operand.in_own_form(operand.reduce(rows));
+        tree_[i].replacement = operand.reduce(rows);
       } catch (const Overflow&) {
         fail("the sum of leaf ", tree_.name(i), " overflows ",
              operand.is_number ? "64-bit integers" : c10::toString(operand.dtype),

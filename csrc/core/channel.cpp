@@ -141,7 +141,8 @@ std::string Channel::share(std::string_view data, int root) const {
 Messages Channel::all_gather(const Message& message, int64_t head_bytes) const {
   if (!group_) return {message.host.unsqueeze(0)};
   const py::gil_scoped_release unlocked;
-  Messages all{gather_rows(message.wire.slice(0, 0, head_bytes))};
+  const bool fits = message.wire.numel() == head_bytes;
+  Messages all{gather_rows(fits ? message.wire : message.wire.slice(0, 0, head_bytes))};
   int64_t longest = 0;
   for (int rank = 0; rank < all.size(); ++rank) {
     require_arrival(all[rank].has_header_of(number_));
@@ -188,20 +189,26 @@ void Channel::broadcast(at::Tensor bytes, int root) const {
   complete([&] { return group_->broadcast(tensors, options); });
 }
 
+// On the host the views bypass the dispatcher, which would cost as much as the rest of the call.
 at::Tensor Channel::gather_rows(at::Tensor bytes) const {
-  at::Tensor rows = zeros(group_->getSize() * bytes.numel()).view({-1, bytes.numel()});
-  complete([&] {
-  // Given a list, NCCL would copy each row out of a buffer of its own. MPI takes only a list.
-#if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 213
-    if (!device_.is_cpu()) return group_->all_gather_single(rows, bytes);
-#else
-    if (!device_.is_cpu()) return group_->_allgather_base(rows, bytes);
-#endif
+  const int64_t ranks = group_->getSize(), width = bytes.numel();
+  at::Tensor all = zeros(ranks * width);
+  if (device_.is_cpu()) {
+    const Layout row{{width}, {1}, at::kByte};
     std::vector<at::Tensor> inputs{bytes};
-    std::vector<std::vector<at::Tensor>> outputs{rows.unbind()};
-    return group_->allgather(outputs, inputs);
-  });
-  return rows.cpu();
+    std::vector<std::vector<at::Tensor>> outputs(1);  // MPI takes only a list
+    for (int64_t rank = 0; rank < ranks; ++rank)
+      outputs[0].push_back(tensor_over(all.storage(), row, rank * width));
+    complete([&] { return group_->allgather(outputs, inputs); });
+    return tensor_over(all.storage(), {{ranks, width}, {width, 1}, at::kByte});
+  }
+  // Given a list, NCCL would copy each row out of a buffer of its own.
+#if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 213
+  complete([&] { return group_->all_gather_single(all, bytes); });
+#else
+  complete([&] { return group_->_allgather_base(all, bytes); });
+#endif
+  return all.cpu().view({ranks, width});
 }
 
 void bind_channel(py::module_& module) {

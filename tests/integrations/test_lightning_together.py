@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ddpsync import Loader
-from tests.helpers import assert_same, everyone
+from tests.helpers import assert_same, everyone, is_unanimous, joined
 from tests.integrations.lightning_package import lightning
 from tests.test_docs import blocks, two_cpu_ranks
 
@@ -65,7 +65,7 @@ def trained_alone(model, losses):
 def everyones_steps(loader, accumulate):
     """For each optimizer step, the batches of all ranks. Rank 0's come last."""
     ours = list(page().steps(loader, accumulate))
-    return [sum(reversed(step), []) for step in zip(*everyone(ours), strict=True)]
+    return [joined(reversed(step)) for step in zip(*everyone(ours), strict=True)]
 
 
 def test_the_first_example(process):
@@ -192,7 +192,11 @@ def test_all_ranks_save_and_stop_when_one_is_signalled(process, tmp_path, loop, 
             options["callbacks"] = [page().SaveOnSigterm(path)]
             fit(page().Training(model), loader, path if path.exists() else None, **options)
 
-    whole, stopped, resumed = Recording(), Recording(2 if process.rank == rank else None), Recording()
+    whole, stopped, resumed = (
+        Recording(),
+        Recording(2 if process.rank == rank else None),
+        Recording(),
+    )
     train(whole)
     with pytest.raises(SystemExit) as stop:
         train(stopped)
@@ -221,3 +225,24 @@ def test_peers_on_a_mesh_split_the_same_batches(process, loop):
     steps = [torch.cat(step) for step in zip(*everyone(wholes)[::2], strict=True)]
     expected = trained_alone(Recording(), [lambda model, x=x: model(x) for x in steps])
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
+@both_loops
+def test_all_ranks_loop_equally_often_over_whole_batches(process, loop):
+    torch.manual_seed(0)
+    model, calls = page().Looped(3), []
+    untrained = copy.deepcopy(model)
+    model.register_forward_pre_hook(lambda _, inputs: calls.append((inputs[0].clone(), inputs[1])))
+    loader = page().looped_loader(Sequences())
+    if loop == "plain":
+        page().train_looped(model, Sequences(), sgd(model))
+    else:
+        fit(page().LoopedTraining(model), loader)
+
+    batches, loops = map(list, zip(*calls, strict=True))
+    assert_same(loops, [loader.spec.draw(step)["loops"] for step in range(6)])
+    assert is_unanimous(loops) and len(set(loops)) > 2
+    assert_same(batches, list(Loader(Sequences(), batch_size=2, shuffle=True, seed=0)))
+    wholes = map(torch.cat, zip(*everyone(batches), strict=True))
+    losses = [lambda model, x=x, n=n: model(x, n) for x, n in zip(wholes, loops, strict=True)]
+    torch.testing.assert_close(model.state_dict(), trained_alone(untrained, losses).state_dict())
