@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import os
 import signal
+import subprocess
 from types import SimpleNamespace
 from unittest import mock
 
@@ -158,7 +159,7 @@ class Sequences(torch.utils.data.Dataset):
 
 
 class Recording(nn.Linear):
-    """At its batch number `signalled_at`, this rank and its workers get SIGTERM."""
+    """At its batch number `signalled_at`, this rank and its workers get SIGTERM from outside."""
 
     def __init__(self, signalled_at=None):
         torch.manual_seed(0)
@@ -169,8 +170,8 @@ class Recording(nn.Linear):
         if len(self.seen) == self.signalled_at:
             workers = multiprocessing.active_children()
             assert workers
-            for pid in [*(worker.pid for worker in workers), os.getpid()]:
-                os.kill(pid, signal.SIGTERM)
+            pids = [str(pid) for pid in [*(worker.pid for worker in workers), os.getpid()]]
+            subprocess.run(["sh", "-c", 'kill -TERM "$@"', "scheduler", *pids], check=True)
         self.seen.append(batch.tolist())
         return super().forward(batch).square().mean()
 
@@ -182,7 +183,9 @@ def test_all_ranks_save_and_stop_when_one_is_signalled(process, tmp_path, loop, 
     path = tmp_path / "stopped.ckpt"
 
     def train(model):
-        loader = Loader(Sequences(), shuffle=True, seed=0, num_workers=1, accumulate=accumulate)
+        loader = Loader(
+            Sequences(), shuffle=True, seed=0, num_workers=1, worker_init_fn=page().ignore_sigterm
+        )
         if loop == "plain":
             with contextlib.ExitStack() as undo:
                 undo.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
