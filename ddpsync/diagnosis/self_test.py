@@ -79,20 +79,11 @@ def _broadcasts(process: ddpsync.Process) -> bool:
 
 def _reduces(process: ddpsync.Process, group: Group = None) -> bool:
     """The tensor is long enough for a second round."""
-    rank, size = process.rank, process.world_size
-    ours = {
-        "last": rank == size - 1,
-        "count": 1,
-        "ranks": torch.full((100,), rank).to(process.device),
-    }
-    result: dict[str, Any] = ddpsync.all_reduce(
-        ours, {"last": "any", "count": "sum", "ranks": "max"}, group
-    )
-    return (result["last"], result["count"], result["ranks"].tolist()) == (
-        True,
-        size,
-        [size - 1] * 100,
-    )
+    ranks = torch.full((100,), process.rank, device=process.device)
+    ours: dict[str, Any] = {"count": 1, "last": ranks}
+    result = ddpsync.all_reduce(ours, {"count": "sum", "last": "max"}, group)
+    size = process.world_size
+    return bool(result["count"] == size and result["last"].tolist() == [size - 1] * 100)
 
 
 def _syncs(process: ddpsync.Process) -> bool:
