@@ -8,6 +8,7 @@ from ddpsync.core.ranks import broadcast
 from ddpsync.core.spec import Spec
 from ddpsync.core.sync import sync_and_trim
 from ddpsync.core.trimming import trim
+from ddpsync.data.failures import Failure
 from ddpsync.data.loader import Loader
 from ddpsync.diagnosis.audit import AuditReport, Finding, audit
 from ddpsync.diagnosis.monitor import Monitor
@@ -25,6 +26,7 @@ __all__ = [
     "CommunicationError",
     "Computed",
     "DdpsyncError",
+    "Failure",
     "Finding",
     "Loader",
     "Monitor",

@@ -1,13 +1,16 @@
 """Every use of a name that torch does not promise to keep. Each has a test."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import pin_memory as _pin_memory
+from torch.utils.data._utils import worker as _worker
 from torch.utils.data.datapipes import datapipe
 
 collate = _collate.collate
@@ -43,15 +46,17 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def set_worker_dataset(dataset: Any) -> None:
-    """Changes what `get_worker_info().dataset` returns in this worker."""
-    object.__setattr__(get_worker_info(), "dataset", dataset)
-
-
-def stop_workers(results: Any) -> bool:
-    """Ends the workers of a `DataLoader`'s iterator, and returns whether all have ended."""
-    results._shutdown_workers()
-    return not any(worker.is_alive() for worker in results._workers)
+def become_worker(number: int, count: int, base_seed: int, dataset: Any) -> None:
+    """Sets this process up as `DataLoader` does a worker: signals, threads, seeds and its info."""
+    torch._C._set_worker_signal_handlers()
+    torch.set_num_threads(1)
+    seed = base_seed + number
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(_worker._generate_state(base_seed, number))
+    _worker._worker_info = _worker.WorkerInfo(
+        id=number, num_workers=count, seed=seed, dataset=dataset
+    )
 
 
 def with_dataset(loader: DataLoader[Any], dataset: Any) -> DataLoader[Any]:

@@ -3,8 +3,10 @@
 import ast
 import graphlib
 import inspect
+import random
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -98,14 +100,20 @@ def test_collation_takes_our_functions():
     assert collated == {"x": "ours"} and _torch_private.pin_memory(collated) == collated
 
 
-def test_datasets_can_be_swapped_and_workers_stopped():
-    original = DataLoader(
-        [0],
-        num_workers=1,
-        worker_init_fn=lambda _: _torch_private.set_worker_dataset("shown"),
-        collate_fn=lambda samples: (samples, get_worker_info().dataset),
-    )
-    results = iter(_torch_private.with_dataset(original, [7]))
-    assert next(results) == ([7], "shown") and original.dataset == [0]
-    _torch_private.stop_workers(results)
-    assert not any(worker.is_alive() for worker in results._workers)
+def test_datasets_can_be_swapped():
+    original = DataLoader([0], num_workers=1, collate_fn=list)
+    assert list(_torch_private.with_dataset(original, [7])) == [[7]] and original.dataset == [0]
+
+
+def test_workers_are_set_up_as_torch_sets_them_up():
+    def look(_):
+        info = get_worker_info()
+        draws = random.random(), np.random.rand(), torch.rand(1).item()
+        return info.id, info.num_workers, info.seed, info.dataset, torch.get_num_threads(), draws
+
+    def become_worker(_):
+        _torch_private.become_worker(1, 2, expected[2] - 1, [0, 1])
+
+    _, expected = DataLoader([0, 1], num_workers=2, collate_fn=look)
+    (found,) = DataLoader([7], num_workers=1, collate_fn=look, worker_init_fn=become_worker)
+    assert found == expected

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cerrno>
 #include <cstring>
+#include <limits>
 #include <tuple>
 #include <utility>
 
@@ -67,11 +68,18 @@ void retire(std::shared_ptr<Mapping>& slab) {
   if (slab) std::exchange(slab, nullptr)->is_retired = true;
 }
 
+constexpr int kFree = 0, kLoader = -1;
+
 struct Slot {
-  std::atomic<int> busy;
+  std::atomic<int> owner;  // kFree, kLoader or a worker's process
   std::atomic<int64_t> size, room;
   int64_t offset;
   int64_t wanted;  // the size that its latest batch asks for
+
+  bool take(int new_owner) {
+    int free = kFree;
+    return owner.compare_exchange_strong(free, new_owner);
+  }
 
   void reset() {
     size = 0;
@@ -82,9 +90,19 @@ struct Slot {
 }  // namespace
 
 struct Arena::Table {
-  std::atomic<int64_t> end;  // of the last slab's room
+  std::atomic<int64_t> end;   // of the last slab's room
+  std::atomic<int64_t> used;  // the slots after these have never been touched
+  std::atomic<int64_t> budget, largest_batch;
 
   Slot& operator[](int64_t slot) { return reinterpret_cast<Slot*>(this + 1)[slot]; }
+
+  int64_t bytes(bool only_busy) {
+    int64_t sum = 0;
+    for (int64_t slot = 0; slot < used; ++slot) {
+      if (!only_busy || (*this)[slot].owner != kFree) sum += (*this)[slot].size;
+    }
+    return sum;
+  }
 };
 
 // One batch's stay in a slab.
@@ -101,7 +119,7 @@ struct SlabUse {
   void settle() {
     if (!slab || slab->is_inherited() || (slot && users > 0)) return;
     if (slot) {
-      std::exchange(slot, nullptr)->busy = 0;
+      std::exchange(slot, nullptr)->owner = kFree;
     } else if (!is_leased) {
       int64_t gap = 0;
       for (const auto& [offset, end] : held) release(std::exchange(gap, end), offset);
@@ -112,7 +130,7 @@ struct SlabUse {
 
   void detach() {
     slot->reset();
-    std::exchange(slot, nullptr)->busy = 0;
+    std::exchange(slot, nullptr)->owner = kFree;
     settle();
   }
 
@@ -123,10 +141,10 @@ struct SlabUse {
   }
 };
 
-Mapping::Mapping(int fd, int64_t offset, int64_t size)
+Mapping::Mapping(int fd, int64_t offset, int64_t size, bool populates)
     : offset(offset), size(size), process_(getpid()) {
-  void* address =
-      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, offset);
+  const int flags = MAP_SHARED | (populates ? MAP_POPULATE : 0);
+  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, fd, offset);
   if (address == MAP_FAILED) fail_for_memory(size);
   data = static_cast<std::byte*>(address);
 }
@@ -157,13 +175,17 @@ Arena::Arena(int64_t in_flight, bool is_pinned, int fd)
   const int64_t bytes = whole_pages(sizeof(Table) + slots_ * sizeof(Slot));
   if (fd_ < 0) fail_for_memory(bytes);
   try {
-    commit(fd_, 0, bytes);
-    table_ = std::make_shared<Mapping>(fd_, 0, bytes);
+    // Most loaders need few slots, so the table's other pages come only when they are touched.
+    commit(fd_, 0, kPage);
+    commit(fd_, bytes - kPage, kPage);
+    table_ = std::make_shared<Mapping>(fd_, 0, bytes, /*populates=*/false);
   } catch (const Error&) {
     close(fd_);
     throw;
   }
-  if (loader_process_) table().end = bytes;
+  if (!loader_process_) return;
+  table().end = bytes;
+  table().budget = std::numeric_limits<int64_t>::max();
 }
 
 Arena::~Arena() {
@@ -174,7 +196,7 @@ Arena::~Arena() {
     for (const auto& use : uses_) {
       if (use->slot) use->detach();
     }
-    for (int64_t slot = 0; slot < slots_; ++slot) release_pages(slot);
+    for (int64_t slot = 0; slot < table().used; ++slot) release_pages(slot);
   }
   uses_.clear();
   close(fd_);
@@ -184,25 +206,53 @@ Arena::Table& Arena::table() const {
   return *reinterpret_cast<Table*>(table_->data);
 }
 
-int64_t Arena::claim(int64_t bytes, int64_t untrimmed) {
+int64_t Arena::bytes() const {
+  return table().bytes(/*only_busy=*/false);
+}
+
+void Arena::set_budget(int64_t bytes) {
+  table().budget = bytes;
+}
+
+int64_t Arena::largest_batch() const {
+  return table().largest_batch;
+}
+
+// The smallest slab that fits, or else the one that has to grow least. Among equals, one that this
+// process has mapped already.
+int64_t Arena::best_free_slot(int64_t bytes) const {
+  int64_t best = -1;
+  std::tuple<bool, int64_t, bool> best_misfit;
+  for (int64_t slot = 0; slot < std::min(table().used + 1, slots_); ++slot) {
+    const int64_t size = table()[slot].size;
+    const bool is_mapped = slabs_[slot] && !slabs_[slot]->is_inherited();
+    const std::tuple misfit(size < bytes, std::abs(size - bytes), !is_mapped);
+    if (table()[slot].owner == kFree && (best < 0 || misfit < best_misfit))
+      best = slot, best_misfit = misfit;
+  }
+  if (best < 0) fail("all ", slots_, " slabs of the loader are busy. Please report this.");
+  return best;
+}
+
+std::optional<int64_t> Arena::claim(int64_t bytes, int64_t untrimmed, bool is_needed) {
   bytes = whole_pages(std::max<int64_t>({bytes, is_pinned_ ? untrimmed : 0, 1}));
   const int64_t wanted = is_pinned_ ? with_margin(bytes) : bytes;
   const FileLock lock(fd_);
   while (true) {
-    // The smallest free slab that fits, or else the one that has to grow least.
-    int64_t best = -1;
-    std::pair<bool, int64_t> best_misfit;
-    for (int64_t slot = 0; slot < slots_; ++slot) {
-      const int64_t size = table()[slot].size;
-      const std::pair misfit(size < bytes, std::abs(size - bytes));
-      if (!table()[slot].busy && (best < 0 || misfit < best_misfit))
-        best = slot, best_misfit = misfit;
-    }
-    if (best < 0) fail("all ", slots_, " slabs of the loader are busy. Please report this.");
-    if (table()[best].busy.exchange(1)) continue;
-    table()[best].wanted = wanted;
+    const int64_t best = best_free_slot(bytes);
+    Slot& slot = table()[best];
+    const int64_t size = slot.size < bytes ? wanted : slot.size.load();
+    const int64_t for_next = std::max(wanted, largest_batch());
+    if (!is_needed && table().bytes(/*only_busy=*/true) + size + for_next > table().budget)
+      return std::nullopt;
+    if (!slot.take(getpid())) continue;
+    table().used = std::max(table().used.load(), best + 1);
+    slot.wanted = wanted;
     try {
-      if (table()[best].size < bytes) grow(best, wanted, untrimmed);
+      if (slot.size < bytes) {
+        make_room(wanted - slot.size);
+        grow(best, wanted, untrimmed);
+      }
     } catch (const Error&) {
       abandon(best);
       throw;
@@ -211,8 +261,18 @@ int64_t Arena::claim(int64_t bytes, int64_t untrimmed) {
   }
 }
 
+void Arena::make_room(int64_t more) {
+  int64_t excess = bytes() + more - table().budget;
+  for (int64_t slot = 0; slot < table().used && excess > 0; ++slot) {
+    if (!table()[slot].take(getpid())) continue;
+    excess -= table()[slot].size;
+    release_pages(slot);
+    abandon(slot);
+  }
+}
+
 void Arena::abandon(int64_t slot) {
-  table()[slot].busy = 0;
+  table()[slot].owner = kFree;
 }
 
 void Arena::grow(int64_t index, int64_t bytes, int64_t untrimmed) {
@@ -231,17 +291,20 @@ std::vector<std::shared_ptr<Mapping>> Arena::reserve(int64_t count, int64_t size
   const FileLock lock(fd_);
   std::vector<std::shared_ptr<Mapping>> reserved;
   for (int64_t slot = 0; slot < std::min(count, slots_); ++slot) {
-    if (table()[slot].size == 0) grow(slot, whole_pages(size), 0);
+    if (table()[slot].size == 0) {
+      if (bytes() + whole_pages(size) > table().budget) break;
+      grow(slot, whole_pages(size), 0);
+      table().used = std::max(table().used.load(), slot + 1);
+    }
     reserved.push_back(slab(slot));
   }
   return reserved;
 }
 
-void Arena::reclaim() {
-  const std::lock_guard lock(forks::mutex());
-  sweep();
-  for (int64_t slot = 0; slot < slots_; ++slot) abandon(slot);
-  for (const auto& use : uses_) use->slot->busy = 1;
+void Arena::reclaim(int worker_process) {
+  for (int64_t slot = 0; slot < table().used; ++slot) {
+    if (table()[slot].owner == worker_process) abandon(slot);
+  }
 }
 
 void Arena::release_pages(int64_t index) {
@@ -273,17 +336,20 @@ std::shared_ptr<Lease> Arena::lease(int64_t slot) {
   use->table = table_;
   use->slab = slab(slot);
   use->slot = &table()[slot];
+  use->slot->owner = kLoader;
   use->slot_index = slot;
   uses_.push_back(use);
   recent_sizes_[leases_++ % recent_sizes_.size()] = use->slot->wanted;
+  table().largest_batch = *std::max_element(recent_sizes_.begin(), recent_sizes_.end());
   return std::make_shared<Lease>(std::move(use));
 }
 
 void Arena::release_oversized_slabs() {
-  if (leases_ < recent_sizes_.size()) return;
-  const int64_t largest = *std::max_element(recent_sizes_.begin(), recent_sizes_.end());
-  for (int64_t slot = 0; slot < slots_; ++slot) {
-    if (table()[slot].size <= 2 * largest || table()[slot].busy.exchange(1)) continue;
+  const bool knows_sizes = leases_ >= recent_sizes_.size();
+  for (int64_t slot = 0; slot < table().used; ++slot) {
+    const int64_t size = table()[slot].size;
+    if (size == 0) retire(slabs_[slot]);  // a worker has made room
+    if (!knows_sizes || size <= 2 * largest_batch() || !table()[slot].take(kLoader)) continue;
     retire(slabs_[slot]);
     release_pages(slot);
     abandon(slot);

@@ -10,6 +10,9 @@
 // batches in flight. A batch that the user keeps is detached: its slot starts afresh, and each of
 // its tensors returns its own pages to the system when it dies.
 //
+// Slabs stay within a budget. A worker is refused one unless that leaves room for another batch,
+// since the batch that the step is waiting for is never refused.
+//
 // An arena outlasts its workers. If its slabs are to be pinned, each takes the size of the
 // untrimmed batch and a margin, since a slab that grows has to be pinned again.
 #pragma once
@@ -18,12 +21,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 namespace ddpsync {
 
 struct Mapping {
-  Mapping(int fd, int64_t offset, int64_t size);
+  Mapping(int fd, int64_t offset, int64_t size, bool populates = true);
   ~Mapping();
   Mapping(const Mapping&) = delete;
 
@@ -49,17 +53,22 @@ using Hold = std::shared_ptr<std::byte>;
 
 class Arena {
  public:
-  // The loader makes an arena for this many batches in flight. A worker that was not forked takes
-  // over a descriptor of it.
+  // The loader makes an arena for at most this many batches in flight. A worker that was not forked
+  // takes over a descriptor of it.
   Arena(int64_t in_flight, bool is_pinned, int fd = -1);
   ~Arena();
   Arena(const Arena&) = delete;
 
   int fd() const { return fd_; }
 
-  // In a worker: takes a slot for `bytes`, of a batch that has `untrimmed` in all. `abandon` undoes
-  // that.
-  int64_t claim(int64_t bytes, int64_t untrimmed);
+  int64_t bytes() const;
+  void set_budget(int64_t bytes);
+  // The slab that the largest recent batch needed.
+  int64_t largest_batch() const;
+
+  // In a worker: takes a slot for `bytes`, of a batch that has `untrimmed` in all, if the budget
+  // allows it or the batch is needed now. `abandon` undoes that.
+  std::optional<int64_t> claim(int64_t bytes, int64_t untrimmed, bool is_needed);
   void abandon(int64_t slot);
   std::shared_ptr<Mapping> slab(int64_t slot);
 
@@ -68,15 +77,17 @@ class Arena {
   // In the loader, once a batch: detaches the batches that the user keeps, and frees slabs that
   // are far larger than any recent batch.
   void sweep();
-  // In the loader: returns the first `count` slabs, and makes those that are missing with `size`.
-  // Workers use no others while they are large enough and one is free.
+  // In the loader: returns the first `count` slabs, and makes those that are missing with `size`
+  // within the budget. Workers use no others while they are large enough and one is free.
   std::vector<std::shared_ptr<Mapping>> reserve(int64_t count, int64_t size);
-  // In the loader, once all workers have ended: frees the slabs of batches that never arrived.
-  void reclaim();
+  // In the loader, once a worker has ended: frees the slabs of its batches that never arrived.
+  void reclaim(int worker_process);
 
  private:
   struct Table;
   Table& table() const;
+  int64_t best_free_slot(int64_t bytes) const;
+  void make_room(int64_t bytes);
   void grow(int64_t slot, int64_t bytes, int64_t untrimmed);
   void release_pages(int64_t slot);
   void release_oversized_slabs();

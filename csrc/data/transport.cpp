@@ -30,17 +30,29 @@ py::object defer_stack(const py::sequence& samples) {
   return py::cast(Deferred{std::move(stack)});
 }
 
-// Returns the slot that now holds the payload, and its manifest.
-py::tuple load(Arena& arena, const Payload& payload) {
-  const int64_t slot = arena.claim(payload.bytes, payload.untrimmed_bytes);
+// Puts the payload in a slab, and its manifest and skeleton after it. Returns the slot and where
+// those two lie, or None if the budget has no room yet.
+py::object load(Arena& arena, const Payload& payload, std::string_view skeleton, bool is_needed) {
+  const std::string manifest = payload.manifest();
+  const int64_t middle = payload.bytes + manifest.size(), end = middle + skeleton.size();
+  const auto slot = arena.claim(end, payload.untrimmed_bytes + end - payload.bytes, is_needed);
+  if (!slot) return py::none();
   try {
     const py::gil_scoped_release unlocked;
-    payload.copies_to(arena.slab(slot)->data).run(at::kCPU);
+    std::byte* data = arena.slab(*slot)->data;
+    payload.copies_to(data).run(at::kCPU);
+    manifest.copy(reinterpret_cast<char*>(data + payload.bytes), manifest.size());
+    skeleton.copy(reinterpret_cast<char*>(data + middle), skeleton.size());
   } catch (...) {
-    arena.abandon(slot);
+    arena.abandon(*slot);
     throw;
   }
-  return py::make_tuple(slot, py::bytes(payload.manifest()));
+  return py::make_tuple(*slot, payload.bytes, middle, end);
+}
+
+py::bytes read_bytes(const Lease& lease, int64_t begin, int64_t end) {
+  return {reinterpret_cast<const char*>(lease.slab()->data + begin),
+          static_cast<size_t>(end - begin)};
 }
 
 // Each tensor gets a storage of its own, as torch.save refuses several dtypes on one.
@@ -119,6 +131,7 @@ void bind_transport(py::module_& module) {
       .def_readwrite("is_pinned", &Mapping::is_pinned);
   py::class_<Lease, std::shared_ptr<Lease>>(module, "Lease")
       .def_property_readonly("slab", &Lease::slab)
+      .def("read", &read_bytes, "begin"_a, "end"_a)
       .def("open_on_host", &open_on_host, "manifest"_a);
   py::class_<SlabUpload>(module, "SlabUpload")
       .def(py::init<std::shared_ptr<Lease>, std::string_view, at::Device>(), "lease"_a,
@@ -127,11 +140,14 @@ void bind_transport(py::module_& module) {
   py::class_<Arena>(module, "Arena")
       .def(py::init<int64_t, bool, int>(), "in_flight"_a, "is_pinned"_a, "fd"_a = -1)
       .def_property_readonly("fd", &Arena::fd)
-      .def("load", &load, "payload"_a)
+      .def_property_readonly("size", &Arena::bytes)
+      .def_property_readonly("largest_batch", &Arena::largest_batch)
+      .def("set_budget", &Arena::set_budget, "bytes"_a)
+      .def("load", &load, "payload"_a, "skeleton"_a, "is_needed"_a)
       .def("lease", &Arena::lease, "slot"_a)
       .def("reserve", &Arena::reserve, "count"_a, "size"_a)
       .def("sweep", &Arena::sweep)
-      .def("reclaim", &Arena::reclaim);
+      .def("reclaim", &Arena::reclaim, "worker_process"_a);
 }
 
 }  // namespace ddpsync

@@ -5,6 +5,7 @@ import re
 import zlib
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from ddpsync.errors import DdpsyncError
@@ -17,16 +18,33 @@ class _Names(NamedTuple):
     rank: list[str]
     local_rank: list[str]
     node_rank: list[str]
+    local_size: list[str]
 
 
-_TORCHRUN = _Names(["WORLD_SIZE"], ["RANK"], ["LOCAL_RANK"], ["GROUP_RANK", "NODE_RANK"])
+_TORCHRUN = _Names(
+    ["WORLD_SIZE"], ["RANK"], ["LOCAL_RANK"], ["GROUP_RANK", "NODE_RANK"], ["LOCAL_WORLD_SIZE"]
+)
 _OPEN_MPI = _Names(
-    ["OMPI_COMM_WORLD_SIZE"], ["OMPI_COMM_WORLD_RANK"], ["OMPI_COMM_WORLD_LOCAL_RANK"], []
+    ["OMPI_COMM_WORLD_SIZE"],
+    ["OMPI_COMM_WORLD_RANK"],
+    ["OMPI_COMM_WORLD_LOCAL_RANK"],
+    [],
+    ["OMPI_COMM_WORLD_LOCAL_SIZE"],
 )
 # MPICH, Intel MPI, MVAPICH and Cray's launcher.
-_PMI = _Names(["PMI_SIZE"], ["PMI_RANK"], ["MPI_LOCALRANKID", "PMI_LOCAL_RANK"], [])
+_PMI = _Names(
+    ["PMI_SIZE"],
+    ["PMI_RANK"],
+    ["MPI_LOCALRANKID", "PMI_LOCAL_RANK"],
+    [],
+    ["MPI_LOCALNRANKS", "PMI_LOCAL_SIZE"],
+)
 _SLURM = _Names(
-    ["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], ["SLURM_PROCID"], ["SLURM_LOCALID"], ["SLURM_NODEID"]
+    ["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"],
+    ["SLURM_PROCID"],
+    ["SLURM_LOCALID"],
+    ["SLURM_NODEID"],
+    ["SLURM_NTASKS_PER_NODE"],
 )
 _HOST_LISTS = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
 
@@ -38,6 +56,14 @@ def announced(number: str) -> int | None:
     if launcher and dist.is_initialized():
         launcher = launcher if _integer(launcher.world_size) == dist.get_world_size() else None
     return _integer(getattr(_TORCHRUN, number) + getattr(launcher, number, []))
+
+
+def ranks_on_machine() -> int:
+    """If no launcher says, a machine is taken to have a rank for each GPU, and at least eight."""
+    if announced_size := announced("local_size"):
+        return announced_size
+    size = dist.get_world_size() if dist.is_initialized() else announced("world_size") or 1
+    return size if size <= 8 else min(size, max(torch.cuda.device_count(), 8))
 
 
 def _outer_launcher() -> _Names | None:

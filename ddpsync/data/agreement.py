@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ddpsync.core.ranks import Ranks
+from ddpsync.core.seeds import derive_seed
 from ddpsync.data.context import Context
 from ddpsync.data.position import Progress, Seeds
 from ddpsync.data.seeding import state_digests
@@ -34,6 +35,11 @@ def variation_of(context: Context, progress: Progress) -> int:
     return 0 if draws_each_pass(context) else progress.epoch
 
 
+def with_seeds(context: Context, progress: Progress, seed: int) -> Progress:
+    noise_seed = derive_seed(seed, "noise", variation_of(context, progress))
+    return progress._replace(order_seed=seed, noise_seed=noise_seed)
+
+
 def agree(context: Context, progress: Progress, ranks: Ranks) -> tuple[Seeds, int | None]:
     """Returns the seeds, and that of the order if `len` has already made one on some rank."""
     settings, known = context.settings, context.position.seeds
@@ -52,11 +58,14 @@ def agree(context: Context, progress: Progress, ranks: Ranks) -> tuple[Seeds, in
         own = state_digests(None if is_stream and not context.worker_count else context.generator)
     shared = known.shared if known else _new_seed(context)
 
+    depth = context.workers.depth
+    grown = depth.batches if depth.batches > depth.least else 0
     with _hint_while_waiting(ranks):
         offers = ranks.exchange(
-            lambda: (terms, shared, own, context.sampling.kept_seed(progress.epoch))
+            lambda: (terms, shared, own, context.sampling.kept_seed(progress.epoch), grown)
         )
-    all_terms, proposals, by_rank, kept = zip(*offers, strict=True)
+    all_terms, proposals, by_rank, kept, depths = zip(*offers, strict=True)
+    depth.raise_to(max(depths))  # one rank's slow sample has made the step of all ranks wait
     for name in terms:
         ranks.require_equal(name, [each[name] for each in all_terms], _FIX)
     seeds = Seeds(proposals[0], by_rank if own else known.by_rank if known else ())

@@ -1,32 +1,40 @@
 """The iterator over a loader: it starts an epoch, hands over its batches and reports each."""
 
 import abc
+import dataclasses
+import functools
 import pickle
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from ddpsync import _C
+from ddpsync.core import loading
 from ddpsync.core.arguments import as_device
-from ddpsync.core.loading import Loading
+from ddpsync.core.loading import Loading, Properties
+from ddpsync.core.ranks import Ranks
 from ddpsync.core.seeds import derive_seed
 from ddpsync.core.sync import own_values, take_from_source
 from ddpsync.core.trimming import apply_properties
-from ddpsync.data.agreement import agree, variation_of
+from ddpsync.data.agreement import agree, with_seeds
 from ddpsync.data.context import BatchInfo, Context
-from ddpsync.data.fetch import Header, Task
 from ddpsync.data.gather import SampleOrder
 from ddpsync.data.position import Progress, Seeds
 from ddpsync.data.serialization import UNPICKLABLE
-from ddpsync.data.workers import Prefetcher, Workers
+from ddpsync.data.tasks import Header, Task
+from ddpsync.data.workers import Results
 from ddpsync.errors import DdpsyncError
 
 
 class Received(NamedTuple):
     header: Header
     batch: Any
-    info: BatchInfo
+    number: int
+    size: int
+    real: int
+    indices: list[Any] | None
     place: int
 
 
@@ -40,6 +48,7 @@ class Pass(Iterator[Any]):
         self._context, self._settings = context, context.settings
         self.is_exhausted = False
         self.length: int | None = None  # this rank's batches in the epoch, if that is known
+        self.is_read_ahead = False  # whether its latest batch has yet to reach the step
         self._is_started = False
         self._records = 0
 
@@ -80,17 +89,36 @@ class Pass(Iterator[Any]):
             self.is_exhausted = True
             self._record(self._progress.done, is_end=True)
             raise StopIteration
-        header, batch, info, place = received
-        self._record(info.number + 1, is_end=info.number + 1 == self.length)
-        self._context.history.latest.append(info)
-        self._context.history.sample_order = self._sample_order
-        if self._loading.syncs_later:
-            batch = self._sync(batch, self._step_of(info.number), header)
+        header, batch, number, size, real, indices, place = received
+        self._record(number + 1, is_end=number + 1 == self.length)
+        history, spec = self._context.history, self._settings.spec
+        properties: Properties | None = None
+        history.sample_order = self._sample_order
+        try:
+            if spec:
+                step = self._step_of(number)
+                properties = functools.partial(spec.draw, step, self._settings.training)
+                loading.note_delivery(history, self)
+            if self._syncs_later:
+                batch, properties = self._sync(batch, step, header)
+        finally:
+            history.latest.append(
+                BatchInfo(number, size, real, indices, header.seconds, time.monotonic(), properties)
+            )
         if header.error:
             header.raise_error()
         if self._context.fetcher.tracks_rows:
-            self._sample_order.add(place, info.size, info.real, header.rows)
+            self._sample_order.add(place, size, real, header.rows)
         return batch
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has handed over its last batch."""
+        return not self._has_more()
+
+    def properties_at_step(self) -> Properties | None:
+        latest = self._context.history.latest
+        return latest[0 if self.is_read_ahead else -1].properties
 
     def _start(self) -> None:
         context, position = self._context, self._context.position
@@ -106,13 +134,13 @@ class Pass(Iterator[Any]):
             seed = seeds.shared
             if is_nested and position.nested_passes:  # each is undone, yet they must differ
                 seed = derive_seed(seed, "nested", position.nested_passes)
-            progress = progress._replace(
-                order_seed=seed if kept_seed is None or is_nested else kept_seed,
-                noise_seed=derive_seed(seed, "noise", variation_of(context, progress)),
-            )
+            progress = with_seeds(context, progress, seed)
+            if kept_seed is not None and not is_nested:
+                progress = progress._replace(order_seed=kept_seed)
         knows_step = not (context.sampling.is_stream and context.worker_count)
         step = 0 if knows_step or not self._settings.training else None
         self._loading = Loading(self._settings.spec, step, self._settings.training)
+        self._syncs_later = self._loading.syncs_later
         self._sample_order = context.history.sample_order = SampleOrder()
         self._progress = self._begin(progress, seeds, is_nested)._replace(
             world_size=self._ranks.size, batch_size=context.fetcher.batch_size
@@ -127,21 +155,16 @@ class Pass(Iterator[Any]):
         total = self._progress.total
         if is_end:  # a rank that stops early has finished the others' epoch too
             done = total = done if total is None or self.length is None else total
-            self._close()
         self._progress = self._progress._replace(done=done, total=total)
+        if is_end:
+            self._close()
         self._context.position.record(self, self._progress, is_first=self._records == 0)
         self._records += 1
 
     def _step_of(self, number: int) -> int:
         return max((self._progress.first_step or 0) + number // self._settings.accumulate, 0)
 
-    def _with_first_step(self, progress: Progress, usual_batches: int) -> Progress:
-        """Epochs that this loader has not seen count as `usual_batches` long."""
-        if progress.first_step is not None:
-            return progress
-        return progress._replace(first_step=progress.epoch * self._settings.draws_in(usual_batches))
-
-    def _sync(self, batch: Any, step: int, header: Header) -> Any:
+    def _sync(self, batch: Any, step: int, header: Header) -> tuple[Any, Properties | None]:
         """Applies what the workers could not. A rank whose batch has failed takes part too."""
         spec, training = self._settings.spec, self._settings.training
         assert spec is not None
@@ -150,27 +173,31 @@ class Pass(Iterator[Any]):
                 batch, _, values = take_from_source(batch, spec, step, self._ranks)
             else:
                 values = own_values(batch, spec, step, training)
+            present = batch if isinstance(batch, Mapping) else {}
+            held = {name: present[name] for name in spec.broadcast_names if name in present}
             mode = _C.VIEW if self._loading.trims_now else _C.PACK
-            return apply_properties(batch, spec, values, self._device, mode)
+            batch = apply_properties(batch, spec, values, self._device, mode)
         except DdpsyncError:
             if not header.error:
                 raise
+            return None, None
+        return batch, lambda: {name: _as_python(each) for name, each in held.items()} | values
 
-    def _is_persistent(self, is_beside_another: bool) -> bool:
-        return self._context.worker_options["persistent_workers"] and not is_beside_another
-
-    def _start_workers(
-        self, tasks: Iterable[Task | None], seed: int, is_beside_another: bool
-    ) -> Prefetcher:
-        context, workers = self._context, self._context.workers
-        if context.worker_options["persistent_workers"] and is_beside_another:
-            workers = Workers(context.worker_options | {"persistent_workers": False})
-        device: torch.device | None = None if self._loading.syncs_later else self._device
+    def _start_workers(self, tasks: Iterable[Task], seed: int, is_persistent: bool) -> Results:
+        context = self._context
+        device: torch.device | None = None if self._syncs_later else self._device
+        fetcher = dataclasses.replace(context.fetcher, rank=Ranks.of(None, needs_others=False).rank)
+        if not context.worker_count:
+            return context.workers.load_here(fetcher, tasks, device)
         try:
-            return workers.start(context.fetcher, tasks, seed, device)
+            return context.workers.start(fetcher, tasks, seed, device, is_persistent)
         except UNPICKLABLE:
             _require_picklable(self._settings.spec)
             raise
+
+
+def _as_python(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _require_picklable(spec: Any) -> None:

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import (
-    Dataset,
     IterDataPipe,
     default_collate,
     get_worker_info,
@@ -27,62 +28,14 @@ from ddpsync.data.collate import collate_lazily, row_order
 from ddpsync.data.data_check import FIRST_SAMPLES, summarize
 from ddpsync.data.epochs import EpochReceiver
 from ddpsync.data.fingerprint import digest, readable_arrays
-from ddpsync.data.transport import Slabs
+from ddpsync.data.samples import SampleReader
+from ddpsync.data.tasks import Header, Status, StreamStart, Task, describe_sample
 from ddpsync.errors import DdpsyncError
 
 
-class StreamStart(NamedTuple):
-    """Has a stream begin."""
-
-    rank: int
-    world_size: int
-    shared_seed: int  # the same on all ranks and workers
-    own_seeds: seeding.Triple  # for the generators, if there are no workers
-    reseeds_worker: bool  # a persistent one, which torch has seeded only once
-    reports_samples: bool
-
-
-class Task(NamedTuple):
-    """All that varies from batch to batch, so that workers need no position of their own."""
-
-    number: int
-    indices: list[Any] | None  # None asks a stream for its next batch
-    step: int | None
-    seed: int | None  # for the global generators; a stream's run on without one
-    epoch: tuple[int, int] | None  # for the dataset's `set_epoch`, with a seed for that call
-    mixes_seed: bool = False  # with what worker_init_fn has set
-    start: StreamStart | None = None
-    is_probe: bool = False  # asks for a summary of one sample in place of a batch
-
-
-@dataclasses.dataclass(slots=True)
-class Header:
-    """What comes back with a batch, or in place of one."""
-
-    number: int = -1
-    size: int = 0
-    error: Any = None
-    rows: list[int] | None = None  # which sample each row holds, if collate_fn has moved them
-    worker: int = 0
-    samples: Any = None  # a probe's summary, or the digests of a stream's first samples
-    seconds: float = 0.0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Header, tuple(getattr(self, name) for name in self.__slots__)
-
-    def raise_error(self) -> None:
-        error, self.error = self.error, None
-        try:
-            if isinstance(error, _torch_private.ExceptionWrapper):
-                error.reraise()
-            raise error
-        finally:
-            del error  # or its traceback would keep it, this frame and a batch in a cycle
-
-
 @dataclasses.dataclass
-class Fetcher(Dataset[Any]):
-    """The dataset that torch's `DataLoader` sees. It maps a task to a header and a batch."""
+class Fetcher:
+    """Maps a task to a header and a batch."""
 
     dataset: Any
     batch_size: int | None
@@ -94,8 +47,8 @@ class Fetcher(Dataset[Any]):
     training: bool
     tracks_rows: bool
     receivers: list[EpochReceiver]  # the dataset, if it has `set_epoch`
-    slabs: Slabs | None = None  # set if there are workers
-    device: torch.device | None = None  # set only if there are none
+    rank: int = 0
+    device: torch.device | None = None  # set only if there are no workers
 
     def __post_init__(self) -> None:
         self._stream: Iterator[Any] = iter(())
@@ -103,33 +56,46 @@ class Fetcher(Dataset[Any]):
         self._samples_to_report = 0
         self._worker_seeds: seeding.Triple = (0, 0, 0)
         self._seed_of_init = 0
+        self._worker: int | None = None
+        self._error_of_init: Any = None
 
     @functools.cached_property
     def _set_aside(self) -> seeding.GlobalsSetAside:
         return seeding.GlobalsSetAside()
 
-    def start_worker(self, worker: int) -> None:
-        _torch_private.set_worker_dataset(self.dataset)
+    @functools.cached_property
+    def _samples(self) -> SampleReader:
+        return SampleReader(self.dataset, self.is_batched, watched=None)
+
+    def start_worker(self, worker: int, status: Status) -> None:
+        self._worker = worker
         before = after = seeding.state_digests()
         if self.worker_init_fn:
-            self.worker_init_fn(worker)
+            try:
+                self.worker_init_fn(worker)
+            except Exception:
+                where = f"in worker_init_fn of DataLoader worker process {worker}"
+                self._error_of_init = _torch_private.ExceptionWrapper(where=where)
             after = seeding.state_digests()
         if changed := [new for old, new in zip(before, after, strict=True) if new != old]:
             self._seed_of_init = derive_seed(*changed)
         self._worker_seeds = (after[0], after[1], torch.initial_seed())
+        self._samples = SampleReader(self.dataset, self.is_batched, status)
 
-    def __getitem__(self, task: Task | None) -> tuple[Header, Any]:
-        if task is None:  # it only passes the turn to the next worker
-            return Header(), None
+    def fetch(self, task: Task) -> tuple[Header, Any]:
         header, began = Header(task.number), time.perf_counter()
-        token = loading.current.set(loading.Loading(self.spec, task.step, self.training))
+        if self._error_of_init:
+            header.error = self._error_of_init
+            return header, None
+        now = loading.Loading(self.spec, task.step, self.training)
+        token = loading.current.set(now)
         try:
             with self._own_generators(task):
-                batch = self._build(task, header)
+                batch = self._build(task, header, now.trims_now)
             header.seconds = time.perf_counter() - began
             return header, batch
         except Exception as error:
-            header.error = self._as_result(error)
+            header.error = self.as_result(error, task)
             try:
                 return header, None
             finally:
@@ -137,23 +103,31 @@ class Fetcher(Dataset[Any]):
         finally:
             loading.current.reset(token)
 
+    def as_result(self, error: Exception, task: Task) -> Any:
+        """The error that is being handled, with its sample and rank, in a form that can travel."""
+        what = describe_sample(task, self._samples.status.sample)
+        where = f"on rank {self.rank}, while loading {what}"
+        if isinstance(error, StopIteration):
+            return DdpsyncError(
+                f"the dataset or collate_fn raised StopIteration {where}, which would cut the "
+                "epoch short."
+            )
+        if self._worker is not None:
+            return _torch_private.ExceptionWrapper(
+                where=f"in DataLoader worker process {self._worker} {where}"
+            )
+        # The program may catch this very object, so it only gets a note.
+        vars(error).setdefault("__notes__", []).append(f"ddpsync: raised {where}.")
+        if sys.version_info < (3, 11):  # which shows no notes
+            logging.getLogger("ddpsync").error("ddpsync: %r was raised %s.", error, where)
+        return error
+
     def _own_generators(self, task: Task) -> contextlib.AbstractContextManager[None]:
-        if self.slabs:
+        if self._worker is not None:
             return contextlib.nullcontext()
         return self._stream_globals.in_place() if task.seed is None else self._set_aside
 
-    def _as_result(self, error: Exception) -> Any:
-        if isinstance(error, StopIteration):
-            return DdpsyncError(
-                "the dataset or collate_fn raised StopIteration, which would cut the epoch short."
-            )
-        if worker := get_worker_info():
-            return _torch_private.ExceptionWrapper(
-                where=f"in DataLoader worker process {worker.id}"
-            )
-        return error
-
-    def _build(self, task: Task, header: Header) -> Any:
+    def _build(self, task: Task, header: Header, trims: bool) -> Any:
         for receiver in self.receivers:
             # A persistent worker is behind, or another loader has moved the dataset.
             if task.epoch and not receiver.is_in(task.epoch[0]):
@@ -165,18 +139,13 @@ class Fetcher(Dataset[Any]):
         if task.indices is None:
             samples = self._read_stream(task, header)
         else:
-            samples, header.size = self._read(task.indices), len(task.indices)
+            samples = self._samples.read(task, header)
         if task.is_probe:
             header.samples = summarize(samples[0] if isinstance(samples, list) else samples)
         if task.is_probe or header.size == 0:
             return None
-        batch = self._collate_and_trim(samples if self.is_batched else samples[0], task, header)
-        return self.slabs.send(batch) if self.slabs else batch
-
-    def _read(self, indices: list[Any]) -> Any:
-        if self.is_batched and (read_many := getattr(self.dataset, "__getitems__", None)):
-            return read_many(indices)
-        return [self.dataset[index] for index in indices]
+        samples = samples if self.is_batched else samples[0]
+        return self._collate_and_trim(samples, task, header, trims)
 
     def _read_stream(self, task: Task, header: Header) -> list[Any]:
         if task.start:
@@ -187,7 +156,7 @@ class Fetcher(Dataset[Any]):
             self._stream = iter(())
         header.size = 0 if len(samples) < size and self.drop_last else len(samples)
         if self._samples_to_report:
-            header.worker = getattr(get_worker_info(), "id", 0)
+            header.worker = self._worker or 0
             header.samples = [
                 {path: digest(array) for path, array in readable_arrays(sample).items()}
                 for sample in samples[: min(self._samples_to_report, header.size)]
@@ -196,8 +165,8 @@ class Fetcher(Dataset[Any]):
         return samples
 
     def _start_stream(self, start: StreamStart, seeds_generators: bool) -> None:
-        worker = get_worker_info()
-        if seeds_generators and not self.slabs:
+        worker = None if self._worker is None else get_worker_info()
+        if seeds_generators and not worker:
             seeding.seed_each(start.own_seeds)
         elif seeds_generators and start.reseeds_worker:
             # One shift for all keeps alike whatever torch or worker_init_fn has seeded alike.
@@ -206,7 +175,7 @@ class Fetcher(Dataset[Any]):
             )
             seeding.seed_each((python, numpy, of_torch))
         if isinstance(self.dataset, IterDataPipe):
-            number, count = (worker.id, worker.num_workers) if worker and self.slabs else (0, 1)
+            number, count = (worker.id, worker.num_workers) if worker else (0, 1)
             graph_settings.apply_sharding(
                 self.dataset, count * start.world_size, number * start.world_size + start.rank
             )
@@ -217,8 +186,8 @@ class Fetcher(Dataset[Any]):
         # islice calls iter() for each batch, which restarts a dataset that is its own iterator.
         self._stream = map(next, itertools.repeat(iter(self.dataset)))
 
-    def _collate_and_trim(self, samples: Any, task: Task, header: Header) -> Any:
-        trims = loading.Loading(self.spec, task.step, self.training).trims_now
+    def _collate_and_trim(self, samples: Any, task: Task, header: Header, trims: bool) -> Any:
+        in_worker = self._worker is not None
         stacks: list[_C.Deferred] = []
         is_stacked = self.is_batched and self.collate_fn is default_collate
         if is_stacked:
@@ -235,12 +204,12 @@ class Fetcher(Dataset[Any]):
 
         def finish(batch: Any) -> Any:
             if self.spec is None or not trims:
-                return batch if self.slabs else rebuild(batch, self.device)
+                return batch if in_worker else rebuild(batch, self.device)
             values = self.spec.draw(task.step or 0, self.training)
-            mode, size = _C.DEFER if self.slabs else _C.PACK, header.size if is_stacked else -1
+            mode, size = _C.DEFER if in_worker else _C.PACK, header.size if is_stacked else -1
             return apply_properties(batch, self.spec, values, self.device, mode, size)
 
         finished = finish(batch)
-        if self.slabs or all(stack.reached for stack in stacks):
+        if in_worker or all(stack.reached for stack in stacks):
             return finished
         return finish(default_collate(samples))  # some stacks lay outside the tree

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple
 
 import torch
 from torch.utils import data
@@ -18,6 +18,7 @@ from ddpsync.core.spec import Spec
 from ddpsync.data import planner, state
 from ddpsync.data.context import BatchInfo, Context, History
 from ddpsync.data.costs import Cost
+from ddpsync.data.failures import Failure
 from ddpsync.data.fetch import Fetcher
 from ddpsync.data.map_pass import MapPass
 from ddpsync.data.plan import Tail
@@ -26,21 +27,13 @@ from ddpsync.data.sampler_view import FixedBatchSampler, SamplerView, Share
 from ddpsync.data.sampling import Sampling
 from ddpsync.data.settings import Settings
 from ddpsync.data.stream_pass import StreamPass, stream_length
-from ddpsync.data.workers import Workers
+from ddpsync.data.workers import WorkerOptions, Workers
 from ddpsync.errors import ArgumentError, DdpsyncError
 
 Sample = TypeVar("Sample", covariant=True, default=Any)
 
 _FIXED = ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "persistent_workers")
-_WORKER_OPTIONS = (
-    "num_workers",
-    "pin_memory",
-    "pin_memory_device",
-    "timeout",
-    "multiprocessing_context",
-    "prefetch_factor",
-    "persistent_workers",
-)
+_TORCH_OPTIONS = WorkerOptions._fields[: WorkerOptions._fields.index("persistent_workers") + 1]
 
 
 class Inspection(NamedTuple):
@@ -69,11 +62,13 @@ class Loader(Generic[Sample]):
         collate_fn: Makes a batch of a list of samples.
         pin_memory: Whether to copy batches to pinned memory. `device=` makes that needless.
         drop_last: Whether to drop a last step that is not full on all ranks.
-        timeout: The seconds to wait for a worker's batch, or 0 for no limit.
+        timeout: The seconds to wait for a worker's batch, or 0 for no limit. With `max_failures`,
+            the seconds that one sample may take.
         worker_init_fn: Called with its number in each worker.
         multiprocessing_context: How workers are started.
         generator: Where the seed is drawn, in place of torch's global generator.
-        prefetch_factor: The batches that each worker loads ahead.
+        prefetch_factor: Fixes the batches that each worker loads ahead. Without it that starts at
+            2, and grows if slow samples make the step wait.
         persistent_workers: Whether workers last from one epoch to the next.
         pin_memory_device: The device that `pin_memory` pins for.
         in_order: Has no effect. Batches always arrive in order.
@@ -89,10 +84,17 @@ class Loader(Generic[Sample]):
         steps_per_epoch: The batches of a rank in each epoch. In training, each epoch goes on where
             the last one stopped.
         pad: Whether evaluation gives all ranks the same number of steps, with filler if need be.
-        shard: If false, this rank gets all that its sampler yields.
+        shard: If false, this rank gets all that its sampler yields. With `"contiguous"` it gets
+            one stretch of the order, which suits datasets that read file by file.
         from_rank_zero: Whether to use the first rank's order, for a sampler that has randomness of
             its own.
         check_data: Whether to make sure that sharding and resuming lose no data.
+        max_failures: How many samples may raise, kill their worker or exceed `timeout` on one rank
+            in one epoch of training. Each is logged, listed in `failures` and replaced.
+        prefetch_bytes: The most shared memory for batches from workers. The default is a quarter
+            of the free memory, divided among this machine's ranks.
+        prefetch_next_epoch: Whether to keep the workers and have them load across the end of an
+            epoch. It declares that the dataset changes only through its `set_epoch`.
         group: The data-parallel ranks. The default is all of them.
 
     >>> [batch.tolist() for batch in Loader(range(5), batch_size=2)]
@@ -127,9 +129,12 @@ class Loader(Generic[Sample]):
         accumulate: int = 1,
         steps_per_epoch: int | None = None,
         pad: bool = False,
-        shard: bool = True,
+        shard: bool | Literal["contiguous"] = True,
         from_rank_zero: bool = False,
         check_data: bool = True,
+        max_failures: int = 0,
+        prefetch_bytes: int | None = None,
+        prefetch_next_epoch: bool = False,
         group: Group = None,
     ) -> None:
         if isinstance(dataset, IterDataPipe):
@@ -151,12 +156,13 @@ class Loader(Generic[Sample]):
         self.multiprocessing_context, self.generator = multiprocessing_context, generator
         self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
         self.in_order, self.device = in_order, device
-        options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
+        self.max_failures, self.prefetch_bytes = max_failures, prefetch_bytes
+        self.prefetch_next_epoch = prefetch_next_epoch
         try:
-            checked: DataLoader[Any] = DataLoader([], **options)  # type: ignore[arg-type]
+            DataLoader([], **{name: getattr(self, name) for name in _TORCH_OPTIONS})  # type: ignore[arg-type]
         except (ValueError, TypeError) as error:
             raise ArgumentError(str(error)) from None
-        self.prefetch_factor = checked.prefetch_factor
+        self._workers = Workers(self._worker_options())
 
         if training:
             tail = Tail.DROP if drop_last else Tail.REPEAT
@@ -172,6 +178,7 @@ class Loader(Generic[Sample]):
             steps_per_epoch=steps_per_epoch,
             tail=tail,
             shard=bool(shard),
+            is_contiguous=shard == "contiguous",
             from_rank_zero=bool(from_rank_zero),
             check_data=bool(check_data),
         )
@@ -180,7 +187,6 @@ class Loader(Generic[Sample]):
             dataset, bool(shuffle), sampler, batch_sampler, generator_seed, bool(training)
         )
         self._cost, self._group = cost, group
-        self._workers: tuple[dict[str, Any], Workers] | None = None
         self._history = History()
         self.position = Position(self.settings.accumulate)
 
@@ -196,6 +202,11 @@ class Loader(Generic[Sample]):
     @property
     def training(self) -> bool:
         return self.settings.training
+
+    @property
+    def failures(self) -> list[Failure]:
+        """The samples that have failed on this rank in its latest epoch, under `max_failures`."""
+        return list(self._history.failures.entries.values())
 
     @property
     def sampler(self) -> Any:
@@ -226,7 +237,8 @@ class Loader(Generic[Sample]):
             dataset_length=self._sampling.shared_length(self.settings.shard)
         )
         own_states = progress.states_after or (self._sampling.own_states(),)
-        return state.encode(state.State(progress, self.position.seeds, own_states), self.drop_last)
+        saved = state.State(progress, self.position.seeds, own_states)
+        return state.encode(saved, self.drop_last, keeps_done=bool(self.max_failures))
 
     def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> None:
         """Has the next pass finish the state's epoch, on any number of ranks.
@@ -248,8 +260,14 @@ class Loader(Generic[Sample]):
         ranks = context.ranks(needs_others=False)
         is_ours = len(own_states) in (1, ranks.size)
         self._sampling.load_own_states(own_states[ranks.rank % len(own_states)] if is_ours else {})
-        self._history.stream = None
+        self._history.stream = self._history.forecast = None
         self.position.restore(progress, seeds)
+
+    def current_properties(self) -> dict[str, Any]:
+        """The properties of the batch that this loader has delivered last, as Python values."""
+        if not (self.latest_batches and (properties := self.latest_batches[-1].properties)):
+            raise DdpsyncError("this Loader has no spec=, or has not delivered a batch yet.")
+        return properties()
 
     def gather(self, values: Any) -> Any:
         """Returns all ranks' results in the sampler's order, without filler. Every rank calls it.
@@ -284,7 +302,7 @@ class Loader(Generic[Sample]):
     def __getstate__(self) -> dict[str, Any]:
         """Even a shallow copy has a position of its own."""
         own = {"position": copy.copy(self.position), "_sampling": copy.copy(self._sampling)}
-        return vars(self) | own | {"_workers": None, "_history": History()}
+        return vars(self) | own | {"_workers": copy.copy(self._workers), "_history": History()}
 
     # For the rest of ddpsync
 
@@ -296,6 +314,10 @@ class Loader(Generic[Sample]):
     def latest_batches(self) -> Sequence[BatchInfo]:
         return self._history.latest
 
+    def set_tail(self, tail: Tail) -> None:
+        """For a framework that has its own needs of the last step."""
+        self.settings = dataclasses.replace(self.settings, tail=tail)
+
     def inspect(self, dataset: Any) -> Inspection:
         """Its copy reads `dataset`, which stands in for this loader's."""
         twin = copy.copy(self)
@@ -303,6 +325,7 @@ class Loader(Generic[Sample]):
             dataset=dataset,
             device=None,
             persistent_workers=False,
+            prefetch_next_epoch=False,
             settings=dataclasses.replace(self.settings, check_data=False),
             position=Position(self.settings.accumulate),
             _sampling=self._sampling.copy_for(dataset),
@@ -327,21 +350,32 @@ class Loader(Generic[Sample]):
 
     def _share(self) -> Share:
         rank, world_size = self._place() if self.settings.shard else (0, 1)
-        return Share(rank, world_size, self.settings.tail.repeats)
+        return Share(rank, world_size, self.settings.tail.repeats, self.settings.is_contiguous)
 
     def _place(self) -> tuple[int, int]:
         ranks = self._context().ranks(needs_others=False)
         is_early = ranks is ALONE and self.settings.communicates  # the group may come later
         return ranks.rank, launched_world_size() if is_early else ranks.size
 
+    def _worker_options(self) -> WorkerOptions:
+        options = WorkerOptions(*(getattr(self, name) for name in WorkerOptions._fields))
+        limit = as_integer("max_failures", options.max_failures, least=0)
+        if limit and isinstance(self.dataset, IterableDataset):
+            raise ArgumentError(
+                "max_failures= needs a map-style dataset, since an IterableDataset cannot go on "
+                "after it has raised. Catch the errors in its __iter__."
+            )
+        budget: Any = options.prefetch_bytes
+        if isinstance(budget, float) and budget.is_integer():  # such as 8e9
+            budget = int(budget)
+        if budget is not None:
+            budget = as_integer("prefetch_bytes", budget, 0, 2**62)
+        return options._replace(max_failures=limit, prefetch_bytes=budget)
+
     def _context(self) -> Context:
         """Attributes may be assigned between passes, as on a `DataLoader`."""
-        options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
-        options["pin_memory"] = bool(self.pin_memory) and self.device is None
-        if not self.num_workers:
-            options |= {"prefetch_factor": None, "multiprocessing_context": None}
-        if self._workers is None or self._workers[0] != options:
-            self._workers = options, Workers(options)
+        if (options := self._worker_options()) != self._workers.options:
+            self._workers = Workers(options)
         settings = self.settings
         fetcher = Fetcher(
             self.dataset,
@@ -361,8 +395,7 @@ class Loader(Generic[Sample]):
             position=self.position,
             history=self._history,
             fetcher=fetcher,
-            workers=self._workers[1],
-            worker_options=options,
+            workers=self._workers,
             cost=self._cost,
             generator=self.generator,
             device=self.device,
@@ -377,7 +410,7 @@ def _check_arguments(
     sampler: Any,
     batch_sampler: Any,
     cost: Any,
-    shard: bool,
+    shard: Any,
     spec: Any,
 ) -> None:
     is_stream = isinstance(dataset, IterableDataset)
@@ -388,7 +421,11 @@ def _check_arguments(
         raise ArgumentError("batch_sampler= sizes the batches itself. Leave out batch_size=.")
     if is_stream and orders:
         raise ArgumentError("an IterableDataset orders itself. Leave out shuffle= and samplers.")
-    if cost is not None and (is_stream or not shard):
+    if isinstance(shard, str) and shard != "contiguous":
+        raise ArgumentError(f'shard must be True, False or "contiguous", not {shard!r}.')
+    if is_stream and shard == "contiguous":
+        raise ArgumentError('an IterableDataset takes its own share. Leave out shard="contiguous".')
+    if cost is not None and (is_stream or not shard or shard == "contiguous"):
         raise ArgumentError("cost= needs a map-style dataset and shard=True.")
     if not isinstance(spec, Spec | None):
         raise ArgumentError(f"spec must be a ddpsync.Spec, not {spec!r}.")

@@ -1,22 +1,26 @@
 """A pass over a map-style dataset, whose batches are planned when it starts."""
 
 import itertools
-from collections.abc import Iterator
+import logging
 from typing import Any
 
-from ddpsync import _C
 from ddpsync.core.seeds import derive_seed
 from ddpsync.data import planner
 from ddpsync.data.base_pass import Pass, Received
-from ddpsync.data.context import BatchInfo
-from ddpsync.data.data_check import Summaries, require_same_samples
-from ddpsync.data.fetch import Task
+from ddpsync.data.data_check import require_same_samples
+from ddpsync.data.failures import FailureLog
+from ddpsync.data.forecast import Forecast
+from ddpsync.data.next_epochs import guess_epochs
 from ddpsync.data.position import Progress, Seeds
-from ddpsync.data.workers import Prefetcher
+from ddpsync.data.tasks import Task
+from ddpsync.data.workers import Prefetcher, Results
+
+_MOST_WRONG_GUESSES = 3  # in a row. Each costs new workers, which the program has asked to keep.
 
 
 class MapPass(Pass):
-    _prefetcher: Prefetcher | None = None
+    _results: Results | None = None
+    _forecast: Forecast | None = None  # the history has it between passes
 
     def __len__(self) -> int:
         if self.length is not None:
@@ -32,11 +36,16 @@ class MapPass(Pass):
             return progress
         context, ranks = self._context, self._ranks
         progress, self._is_seeded = planner.plan_epoch(context, progress, seeds, ranks, is_nested)
-        progress = progress._replace(dataset_length=context.shared_length())
-        self._progress = self._with_first_step(progress, progress.total or 0)
-        self._plan, self._rank = planner.share_of(progress.plans, ranks.rank)
-        self._shared_seed = seeds.shared
-        self.length = progress.done + self._plan.steps_of(self._rank)
+        self._progress, self._seeds = (
+            progress._replace(dataset_length=context.shared_length()),
+            seeds,
+        )
+        self._tasks = planner.tasks_of(context, progress, ranks.rank)
+        self.length = self._tasks.numbers.stop
+        if not is_nested and (
+            progress.done == 0 or context.history.failures.epoch != progress.epoch
+        ):
+            context.history.failures = FailureLog(progress.epoch)
         probed = self._indices_to_probe()
         self._open(probed, is_nested)
         if probed:
@@ -44,15 +53,16 @@ class MapPass(Pass):
         return self._progress
 
     def _receive(self) -> Received:
-        assert self._prefetcher is not None
-        header, batch = self._prefetcher.next()
-        while header.number < 0:
-            header, batch = self._prefetcher.next()
-        indices, real, place = self._plan.batch(
-            header.number - self._progress.planned_at, self._rank
-        )
-        info = BatchInfo(header.number, len(indices), real, indices, header.seconds)
-        return Received(header, batch, info, place)
+        assert self._results is not None
+        header, batch = self._results.next()
+        tasks = self._tasks
+        indices, real, place = tasks.plan.batch(header.number - tasks.planned_at, tasks.rank)
+        if header.failures:
+            limit = self._context.workers.options.max_failures
+            self._context.history.failures.add(header, limit, self._ranks.global_rank)
+        if header.indices:
+            indices, real = header.indices, len(header.indices) * real // len(indices)
+        return Received(header, batch, header.number, len(indices), real, indices, place)
 
     def _continue_after_peek(self, has_twin: bool) -> None:
         progress = self._progress
@@ -63,66 +73,89 @@ class MapPass(Pass):
                 plans = tuple(plan.shuffled(seed) for plan in progress.plans_left())
                 progress = progress._replace(plans=plans, planned_at=progress.done)
             self._progress = progress
-            self._plan, _ = planner.share_of(progress.plans, self._ranks.rank)
-        if has_twin or self._is_persistent(is_beside_another=False):
+        if has_twin or (self._context.keeps_workers and not self._forecast):
             self._close()
+            self._tasks = planner.tasks_of(self._context, progress, self._ranks.rank)
             self._open([], is_beside_another=True)
 
     def _close(self) -> None:
-        if self._prefetcher:
-            self._prefetcher.close()
-        self._prefetcher = None
+        results, forecast, self._results, self._forecast = self._results, self._forecast, None, None
+        if forecast and self._progress.is_finished:
+            self._context.history.forecast = forecast
+        elif results:
+            results.close()
+            self._context.history.wrong_guesses += bool(forecast and self._records > 1)
 
     def _open(self, probed: list[Any], is_beside_another: bool) -> None:
-        progress, workers = self._progress, max(self._context.worker_count, 1)
-        if progress.done == self.length and not probed:
+        context, tasks = self._context, self._tasks
+        if not (tasks.numbers or probed):
             return
-        seed, epoch = progress.noise_seed or 0, self._context.sampling.dataset_epoch
-        step = self._step_of(progress.done)
-        # Workers take turns, so these two rounds give each index to the same worker twice.
-        probes: list[Task | None] = [
-            Task(0, [index], step, self._shared_seed, epoch, is_probe=True) for index in probed
-        ]
-        probes += [None] * (-len(probes) % workers)
-        # A resumed batch goes to the worker that it would have had.
-        skipped = [None] * (progress.done % workers)
-        # Persistent workers are seeded once, so their seed cannot depend on the epoch.
-        base = self._shared_seed if self._is_persistent(is_beside_another) else seed
-        self._prefetcher = self._start_workers(
-            itertools.chain(probes, probes, skipped, self._tasks(seed, epoch)),
-            derive_seed(base, self._ranks.rank),
-            is_beside_another,
+        is_kept = context.keeps_workers and not is_beside_another
+        looks_across = (
+            is_kept and context.worker_count and context.workers.options.prefetch_next_epoch
         )
+        setup = context.workers, context.fetcher.collate_fn, context.fetcher.worker_init_fn
+        if not (looks_across and not probed and self._take_over_forecast(setup)):
+            guesses = self._guesses() if looks_across else None
+            # Each index goes to the same worker twice.
+            step = self._step_of(tasks.numbers.start)
+            probes = [
+                Task(number, [index], step, self._seeds.shared, tasks.dataset_epoch, is_probe=True)
+                for number, index in enumerate(probed)
+            ]
+            # Workers that are kept are seeded once, so their seed cannot depend on the epoch.
+            seed = derive_seed(self._seeds.shared if is_kept else tasks.seed, self._ranks.rank)
+            self._results = self._start_workers(
+                itertools.chain(probes, probes, tasks), seed, is_kept and guesses is None
+            )
+            if guesses is not None and isinstance(self._results, Prefetcher):
+                self._forecast = Forecast(self._results, guesses, setup)
+        if self._forecast:
+            self._forecast.cover(context.workers.depth.most)
 
-    def _tasks(self, seed: int, epoch: tuple[int, int] | None) -> Iterator[Task]:
-        # They must not refer to the pass, or dropping it would not stop the workers at once.
-        plan, rank, progress = self._plan, self._rank, self._progress
-        first_step, accumulate = progress.first_step or 0, self._settings.accumulate
+    def _take_over_forecast(self, setup: Any) -> bool:
+        history = self._context.history
+        forecast, history.forecast = history.forecast, None
+        if forecast and forecast.move_on_to(self._tasks, setup):
+            self._forecast, self._results, history.wrong_guesses = forecast, forecast.prefetcher, 0
+        elif forecast:
+            forecast.prefetcher.close()
+            history.wrong_guesses += 1
+        return self._forecast is not None
 
-        def task(number: int) -> Task:
-            indices, _, place = plan.batch(number - progress.planned_at, rank)
-            step, noise = first_step + number // accumulate, _C.random_bits(seed, place % 2**64)
-            return Task(number, indices, step, noise, epoch, not progress.is_format_1)
-
-        return map(task, range(progress.done, self.length or 0))
+    def _guesses(self) -> Any:
+        history = self._context.history
+        if history.has_stopped_guessing:
+            return None
+        guesses: Any = "several epochs in a row were cut short or differed from the guess"
+        if history.wrong_guesses < _MOST_WRONG_GUESSES:
+            guesses = guess_epochs(self._context, self._progress, self._seeds, self._ranks)
+        if not isinstance(guesses, str):
+            return guesses
+        history.has_stopped_guessing = True
+        logging.getLogger("ddpsync").warning(
+            "ddpsync: prefetch_next_epoch=True keeps the workers of rank %d, but they do not load "
+            "across the end of an epoch, because %s.",
+            *(self._ranks.global_rank, guesses),
+        )
+        return None
 
     def _indices_to_probe(self) -> list[Any]:
         """Two different ones, from different parts of the order."""
-        settings, batches = self._settings, self._plan.batches
+        settings, batches = self._settings, self._tasks.plan.batches
         is_due = (
             settings.check_data and settings.shard and not self._context.history.is_data_checked
         )
         if not is_due or self._ranks.size == 1 or len(batches.indices) < 2:
             return []
-        count = len(batches.indices)
-        (first,), others = batches.keys(0, 1), batches.keys(count // 2, count // 2 + 64)
+        middle, ranks = len(batches.indices) // 2, self._ranks.size
+        (first,), others = batches.keys(0, 1), batches.keys(middle, middle + 64)
+        if settings.is_contiguous:  # neighbours, or a dataset that reads by file would open several
+            others = batches[0] + batches[ranks % len(batches)] + others
         return next(([first, key] for key in others if repr(key) != repr(first)), [])
 
     def _check_data(self, indices: list[Any]) -> None:
-        loads: list[Summaries] = []
-        while len(loads) < 2 * len(indices) and self._prefetcher:
-            header, _ = self._prefetcher.next()
-            if header.number >= 0:
-                loads.append(header.samples or {})
+        assert self._results is not None
+        loads = [self._results.next()[0].samples or {} for _ in range(2 * len(indices))]
         require_same_samples(self._ranks, indices, loads)
         self._context.history.is_data_checked = True

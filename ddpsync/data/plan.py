@@ -159,9 +159,9 @@ class Plan:
         start = min(self.start + steps * self.world_size, len(self.batches))
         return dataclasses.replace(self, start=start)
 
-    def rest(self, keeps_filler: bool = True) -> "Plan":
-        """Forgets the turns that are done, except those that filler is taken from."""
-        spares = min(self.world_size - 1, self.start) if keeps_filler else 0
+    def rest(self, spares: int = 0) -> "Plan":
+        """Forgets the turns that are done, except the first `spares`."""
+        spares = min(spares, self.start)
         turns = np.r_[:spares, self.start : len(self.batches)]
         return Plan(
             self.batches.select(turns),
@@ -175,7 +175,7 @@ class Plan:
     def resized(self, layout: Layout, keeps_places: bool) -> "Plan":
         """What is left, for another batch size or number of ranks."""
         if layout.batch_size is None:
-            rest = self.rest(keeps_filler=False)
+            rest = self.rest()
             plan = layout.plan(rest.batches)
             return dataclasses.replace(plan, first_place=rest.first_place, places=rest.places)
         done, recipe = self.batches.begin(self.start), self.recipe
@@ -200,6 +200,29 @@ class Plan:
             window[:] = ranked[rows * ranks + (rows + np.arange(ranks)) % ranks]
         return self._rearranged(steps) if ranks > 1 else self
 
+    def contiguous(self, keeps_batches: bool) -> "Plan":
+        """Gives each rank one stretch of the order, in as many batches as it had."""
+        batches, ranks = self.batches, self.world_size
+        if ranks == 1:
+            return self
+        turns = np.arange(len(batches))
+        taken = turns[: self.steps * ranks]
+        by_rank = np.concatenate([np.argsort(taken % ranks, kind="stable"), turns[len(taken) :]])
+        numbers = np.argsort(by_rank)  # of each turn's batch, counted rank after rank
+        if keeps_batches:
+            return self._with_batches(batches.select(numbers), numbers)
+        # They are cut afresh, so that the short ones stay in the last step.
+        cut = Batches(batches.indices, np.cumsum(batches.sizes()[by_rank])).select(numbers)
+        return self._with_batches(dataclasses.replace(batches, indices=cut.indices), numbers)
+
+    def in_order(self) -> "Plan":
+        """What is left, in the sampler's own order."""
+        rest = self.rest()
+        if rest.places is None:
+            return rest
+        turns = np.argsort(rest.places)
+        return rest._with_batches(rest.batches.select(turns), turns)
+
     def shuffled(self, seed: int) -> "Plan":
         """The same steps in a random order."""
         steps = self._whole_steps()
@@ -216,6 +239,9 @@ class Plan:
     def _rearranged(self, steps: Array) -> "Plan":
         turns = np.arange(len(self.batches))
         turns[self.start : self.start + steps.size] = steps.ravel()
+        return self._with_batches(self.batches.select(turns), turns)
+
+    def _with_batches(self, batches: Batches, turns: Array) -> "Plan":
+        """`turns` has the turn whose place each batch takes."""
         places = self.first_place + turns if self.places is None else self.places[turns]
-        batches = self.batches.select(turns)
         return dataclasses.replace(self, batches=batches, places=places, recipe=None)

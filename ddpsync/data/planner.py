@@ -13,6 +13,7 @@ from ddpsync.data.agreement import draws_seed, variation_of
 from ddpsync.data.batches import Batches
 from ddpsync.data.context import Context
 from ddpsync.data.costs import costs_of
+from ddpsync.data.map_tasks import MapTasks
 from ddpsync.data.plan import Plan
 from ddpsync.data.position import Progress, Seeds
 from ddpsync.data.sampling import Order, Request
@@ -28,6 +29,23 @@ _PLANS_DIFFER = (
 def share_of(plans: tuple[Plan, ...], rank: int) -> tuple[Plan, int]:
     """This rank's plan, and its rank there."""
     return (plans[0], rank % plans[0].world_size) if len(plans) == 1 else (plans[rank], 0)
+
+
+def tasks_of(context: Context, progress: Progress, rank: int) -> MapTasks:
+    plan, rank = share_of(progress.plans, rank)
+    return MapTasks(
+        plan,
+        rank,
+        progress.planned_at,
+        range(progress.done, progress.planned_at + plan.steps_of(rank)),
+        progress.noise_seed or 0,
+        not progress.is_format_1,
+        context.sampling.dataset_epoch,
+        progress.first_step or 0,
+        context.settings.accumulate,
+        context.replaces_failures,
+        context.sampling.yields_batches,
+    )
 
 
 def request_for(context: Context, progress: Progress, world_size: int) -> Request:
@@ -83,6 +101,7 @@ def plan_epoch(
             f"epoch {progress.epoch} is empty: drop_last=True leaves none of its "
             f"{len(planned.plans[0].batches)} batches for {ranks.size} ranks. Pass drop_last=False."
         )
+    planned = planned.with_first_step(context.settings.draws_in(total))
     return planned._replace(total=total, planned_at=progress.done), is_seeded
 
 
@@ -102,7 +121,7 @@ def _one_plan(
             sampling.start_epoch(request)
         else:
             order = sampling.order(request)
-            plan = _balanced(context, _plan_of(context, order, progress, ranks.size), progress)
+            plan = _arranged(context, _plan_of(context, order, progress, ranks.size), progress)
             made.extend([plan, order.states_before, bool(order.generators)])
         is_compared = ranks.size > 1 and not takes_first
         return context.shared_length(), made[0].digest() if is_compared else None
@@ -164,7 +183,9 @@ def _plan_of(context: Context, order: Order, progress: Progress, world_size: int
     return plan
 
 
-def _balanced(context: Context, plan: Plan, progress: Progress) -> Plan:
+def _arranged(context: Context, plan: Plan, progress: Progress) -> Plan:
+    if context.settings.is_contiguous:
+        return plan.contiguous(context.sampling.yields_batches)
     if context.cost is None:
         return plan
     costs = functools.partial(costs_of, context.cost, context.sampling.dataset_length())
@@ -205,7 +226,8 @@ def _resized(context: Context, progress: Progress, world_size: int) -> tuple[Pla
     if keeps_size and progress.is_format_1:
         layout = dataclasses.replace(layout, batch_size=None)
     if context.settings.shard:
-        return (_balanced(context, plans[0].resized(layout, keeps_size), progress),)
+        plan = plans[0].in_order() if context.settings.is_contiguous else plans[0]
+        return (_arranged(context, plan.resized(layout, keeps_size), progress),)
     if world_size == progress.world_size and len(plans) == world_size:
         last_place = sum(plan.first_place + len(plan.batches) for plan in plans)
         resized = [plan.resized(layout, keeps_places=False) for plan in plans]
@@ -220,6 +242,6 @@ def _resized(context: Context, progress: Progress, world_size: int) -> tuple[Pla
             f"{progress.world_size} ranks cannot be finished on {world_size}. Use "
             f"{progress.world_size}, or start the next epoch with set_epoch({progress.epoch + 1})."
         )
-    rests = [plan.rest(keeps_filler=False).batches for plan in plans]
+    rests = [plan.rest().batches for plan in plans]
     joined = Plan(Batches.joined(rests), 1, layout.tail)
     return (joined.resized(dataclasses.replace(layout, world_size=world_size), False),)

@@ -54,6 +54,11 @@ class Progress(NamedTuple):
     def is_finished(self) -> bool:
         return self.done == self.total
 
+    def with_first_step(self, usual_draws: int) -> "Progress":
+        """Epochs that this loader has not seen count as `usual_draws` long."""
+        is_known = self.first_step is not None
+        return self if is_known else self._replace(first_step=self.epoch * usual_draws)
+
     def plans_left(self) -> tuple[Plan, ...]:
         return tuple(plan.after(self.done - self.planned_at) for plan in self.plans)
 
@@ -126,6 +131,10 @@ class Position:
     def upcoming(self) -> Progress:
         """Where the next pass would start."""
         return self._after(self._settled())
+
+    def following(self, progress: Progress) -> Progress:
+        """Where the epoch after that of `progress` would start."""
+        return self._after(_Mark(progress, requested=progress.epoch + 1))
 
     def current(self) -> Progress:
         """The progress so far. A peek inside a pass does not count."""

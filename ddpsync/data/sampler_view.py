@@ -13,6 +13,7 @@ class Share(NamedTuple):
     rank: int
     world_size: int
     is_padded: bool
+    is_contiguous: bool
 
 
 class SamplerView:
@@ -29,11 +30,15 @@ class SamplerView:
         self.ddpsync_loader.set_epoch(epoch)
 
     def __len__(self) -> int:
-        rank, world_size, is_padded = self._share()
+        rank, world_size, is_padded, _ = self._share()
         return len(range(0 if is_padded else rank, len(self._target), world_size))
 
     def __iter__(self) -> Iterator[Any]:
-        rank, world_size, _ = self._share()
+        rank, world_size, _, is_contiguous = self._share()
+        if is_contiguous:
+            least, extra = divmod(len(self._target), world_size)
+            begin = rank * least + min(rank, extra)
+            return itertools.islice(self._target, begin, begin + least + (rank < extra))
         return itertools.islice(self._target, rank, None, world_size)
 
     def __bool__(self) -> bool:

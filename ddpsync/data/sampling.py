@@ -38,6 +38,10 @@ class Request(NamedTuple):
     limit: int | None = None  # the most items to take
     offset: int | None = None  # if given, `limit` items from there on, round and round
 
+    @property
+    def dataset_seed(self) -> int:
+        return derive_seed(self.seed, "dataset", self.variation)
+
 
 class Order(NamedTuple):
     items: Batches | Array | range
@@ -78,10 +82,26 @@ class Sampling:
 
     def copy_for(self, dataset: Any) -> "Sampling":
         """A copy with samplers of its own, as far as they can be copied: they may have state."""
+        sampler = self._copied_sampler()
+        return self._with(dataset, self.sampler if sampler is None else sampler)
+
+    def copy_for_guesses(self) -> "Sampling | None":
+        """A copy whose epochs reach neither the dataset nor the user's samplers."""
+        sampler = self._copied_sampler()
+        if sampler is self.dataset or (sampler is None and self.sampler is not None):
+            return None
+        other = self._with(self.dataset, sampler)
+        other.dataset_receivers = []
+        other._restored_origin = self._cursor.origin if self._cursor else None
+        return other
+
+    def _copied_sampler(self) -> Any:
         try:
-            sampler = copy.deepcopy(self.sampler, {id(self.dataset): self.dataset})
-        except TypeError:
-            sampler = self.sampler
+            return copy.deepcopy(self.sampler, {id(self.dataset): self.dataset})
+        except (TypeError, RuntimeError):
+            return None
+
+    def _with(self, dataset: Any, sampler: Any) -> "Sampling":
         of_samples, of_batches = (None, sampler) if self.yields_batches else (sampler, None)
         other = Sampling(
             dataset, self.shuffle, of_samples, of_batches, self._generator_seed, self._training
@@ -138,9 +158,9 @@ class Sampling:
     def _send_epoch(self, request: Request) -> None:
         """It leaves the global generators as the sampler is to find them."""
         for receiver in self.dataset_receivers if request.epoch is not None else ():
-            seed_globals(seed := derive_seed(request.seed, "dataset", request.variation))
+            seed_globals(request.dataset_seed)
             epoch = receiver.offer(request.epoch or 0)
-            self.dataset_epoch = None if epoch is None else (epoch, seed)
+            self.dataset_epoch = None if epoch is None else (epoch, request.dataset_seed)
         seed_globals(derive_seed(request.seed, "sampler", request.variation))
         for receiver in self._sampler_receivers if request.epoch is not None else ():
             receiver.offer(request.epoch or 0)

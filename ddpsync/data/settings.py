@@ -15,6 +15,7 @@ class Settings:
     steps_per_epoch: int | None
     tail: Tail
     shard: bool
+    is_contiguous: bool
     from_rank_zero: bool
     check_data: bool
 

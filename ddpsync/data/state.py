@@ -29,7 +29,8 @@ def is_state(stored: Any) -> bool:
     return isinstance(stored, Mapping) and "first_step" in stored and "format" in stored
 
 
-def encode(state: State, drop_last: bool) -> dict[str, Any]:
+def encode(state: State, drop_last: bool, keeps_done: bool) -> dict[str, Any]:
+    """`keeps_done` stores the batches that are done too, as failed samples are replaced by them."""
     progress, seeds = state.progress, state.seeds
     if progress.is_finished:
         progress = progress._replace(plans=(), states_before=())
@@ -37,7 +38,7 @@ def encode(state: State, drop_last: bool) -> dict[str, Any]:
         "rank_seeds": seeds.by_rank if seeds else (),
         "own_states": state.own_states,
         "rounds": tuple(map(tuple, progress.rounds)),
-        "plans": tuple(_encode_plan(plan, drop_last) for plan in progress.plans_left()),
+        "plans": tuple(_encode_plan(plan, drop_last, keeps_done) for plan in progress.plans_left()),
     }
     # torch.distributed.checkpoint needs the same keys in every state, and does not open tuples.
     numbers = {name: getattr(progress, name) for name in _NUMBERS}
@@ -76,7 +77,7 @@ def decode(stored: Any, layout: Layout, shard: bool) -> State:
         ) from None
 
 
-def _encode_plan(plan: Plan, drop_last: bool) -> dict[str, Any]:
+def _encode_plan(plan: Plan, drop_last: bool, keeps_done: bool) -> dict[str, Any]:
     if plan.recipe:
         order = {
             "recipe": dataclasses.asdict(plan.recipe),
@@ -84,7 +85,9 @@ def _encode_plan(plan: Plan, drop_last: bool) -> dict[str, Any]:
             "drop_last": drop_last,
         }
     else:
-        plan = plan.rest()
+        plan = plan.rest(
+            plan.start if keeps_done else plan.world_size - 1
+        )  # filler comes from them
         arrays = plan.batches.indices, plan.batches.ends, plan.places
         order = dict(zip(("indices", "ends", "places"), map(_encode_array, arrays), strict=True))
     numbers = {name: getattr(plan, name) for name in ("world_size", "start", "first_place")}

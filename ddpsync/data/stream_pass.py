@@ -1,6 +1,5 @@
 """A pass over an IterableDataset, which shards itself and whose end shows only when it comes."""
 
-import functools
 import itertools
 import logging
 from collections.abc import Iterable
@@ -8,18 +7,17 @@ from typing import Any
 
 import torch
 
-from ddpsync import _C
 from ddpsync.core.seeds import derive_seed
 from ddpsync.core.trimming import rebuild
 from ddpsync.data.agreement import variation_of
 from ddpsync.data.base_pass import Pass, Received
-from ddpsync.data.context import BatchInfo, Context
+from ddpsync.data.context import Context
 from ddpsync.data.data_check import FIRST_SAMPLES, require_distinct_streams
-from ddpsync.data.fetch import Header, StreamStart, Task
 from ddpsync.data.plan import Tail
 from ddpsync.data.position import Progress, Round, Seeds
 from ddpsync.data.sampling import Request
-from ddpsync.data.stream_reader import StreamReader
+from ddpsync.data.stream_reader import StreamReader, StreamTasks
+from ddpsync.data.tasks import Header, StreamStart
 from ddpsync.errors import DdpsyncError
 
 # A fresh loader cannot know how long a stream's earlier epochs were, so it starts far beyond them.
@@ -72,7 +70,8 @@ class StreamPass(Pass):
         self._window = max(windows)
 
         known = [length for length in lengths if length is not None]
-        progress = self._with_first_step(progress, max(known, default=_UNKNOWN_EPOCH_BATCHES))
+        usual_batches = max(known, default=_UNKNOWN_EPOCH_BATCHES)
+        progress = progress.with_first_step(settings.draws_in(usual_batches))
         self._progress = self._with_rounds(progress, all(are_same))._replace(
             total=self.length, stream_workers=context.worker_count
         )
@@ -142,7 +141,10 @@ class StreamPass(Pass):
         variation = 0 if self._carries_on else variation_of(context, progress)
         base = self._seeds.shared if self._carries_on else progress.order_seed
         shared = derive_seed(base, "stream", variation, round_.number)
-        own, is_persistent = self._seeds.by_rank[rank], self._is_persistent(self._is_nested)
+        own, is_persistent = (
+            self._seeds.by_rank[rank],
+            context.keeps_workers and not self._is_nested,
+        )
         python, numpy, of_torch = (derive_seed(shared, each) for each in own)
         start = StreamStart(
             rank, self._ranks.size, shared, (python, numpy, of_torch), is_persistent, self._checks
@@ -153,23 +155,21 @@ class StreamPass(Pass):
             noise = derive_seed(progress.noise_seed or 0, "stream", rank)
             seed = derive_seed(progress.noise_seed or 0, rank)
         steps = self.length if self._carries_on and context.sampling.dataset_receivers else None
-        task_for = functools.partial(
-            _task,
+        tasks = StreamTasks(
             start,
             context.worker_count,
             noise,
             context.sampling.dataset_epoch,
             steps,
-            round_,
+            round_.start,
             base,
         )
         if self._reader:
             self._reader.close()
         reader = self._reader = StreamReader(
             round_,
-            context.worker_count,
-            task_for,
-            lambda tasks: self._start_workers(tasks, seed, self._is_nested),
+            tasks,
+            lambda tasks: self._start_workers(tasks, seed, is_persistent),
         )
         if self._carries_on:
             context.history.stream = reader
@@ -207,8 +207,8 @@ class StreamPass(Pass):
         if loaded and pads and not loaded[0].error:
             self._filler = loaded
         header, batch = loaded or self._filler
-        info = BatchInfo(done, header.size, header.size if loaded else 0, None, header.seconds)
-        return Received(header, batch, info, done * ranks.size + ranks.rank)
+        real, place = header.size if loaded else 0, done * ranks.size + ranks.rank
+        return Received(header, batch, done, header.size, real, None, place)
 
     def _after_running_dry(self, loaded: Loaded | None) -> Loaded | None:
         """Ends the epoch, or has the ranks that have no batch start their streams again."""
@@ -312,20 +312,3 @@ class StreamPass(Pass):
         if self._reader and not self._carries_on:
             self._reader.close()
         self._reader = None
-
-
-def _task(
-    start: StreamStart,
-    workers: int,
-    noise_seed: int | None,
-    epoch: tuple[int, int] | None,
-    steps_per_epoch: int | None,
-    round_: Round,
-    seed: int,
-    turn: int,
-) -> Task:
-    if steps_per_epoch:
-        number = (round_.start + turn) // steps_per_epoch
-        epoch = number, derive_seed(seed, "dataset", number)
-    noise = None if noise_seed is None else _C.random_bits(noise_seed, turn)
-    return Task(turn, None, None, noise, epoch, start=start if turn < max(workers, 1) else None)

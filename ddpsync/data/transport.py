@@ -1,73 +1,68 @@
-"""Carries a batch from a worker to the main process: its bulk by slab, the rest by pickle.
+"""Carries a batch from a worker to the training process, in a slab.
 
 See Note [Slabs] in csrc/data/arena.h.
 """
 
-import uuid
-import weakref
+import functools
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-from ddpsync import _C, _torch_private
+from ddpsync import _C
 from ddpsync.data.serialization import UNPICKLABLE, deserialize, serialize
 from ddpsync.errors import DdpsyncError
+
+# A slot; where the manifest begins, the skeleton begins and it ends; whether that holds tensors.
+Location = tuple[int, int, int, int, bool]
 
 
 class Slabs:
     """A loader's shared memory. Its workers inherit it, under fork and spawn alike."""
 
     def __init__(self, in_flight: int, is_pinned: bool = False) -> None:
-        self.in_flight, self._is_pinned = in_flight, is_pinned
-        self._name = uuid.uuid4().int
+        self._in_flight, self._is_pinned = in_flight, is_pinned
         self.arena = _C.Arena(in_flight, is_pinned)
-        _receivers[self._name] = self
 
-    def __getstate__(self) -> tuple[int, bool, int, Any]:
-        return self.in_flight, self._is_pinned, self._name, DupFd(self.arena.fd)
+    def __getstate__(self) -> tuple[int, bool, Any]:
+        return self._in_flight, self._is_pinned, DupFd(self.arena.fd)
 
-    def __setstate__(self, state: tuple[int, bool, int, Any]) -> None:
-        self.in_flight, self._is_pinned, self._name, descriptor = state
-        self.arena = _C.Arena(self.in_flight, self._is_pinned, descriptor.detach())
+    def __setstate__(self, state: tuple[int, bool, Any]) -> None:
+        self._in_flight, self._is_pinned, descriptor = state
+        self.arena = _C.Arena(self._in_flight, self._is_pinned, descriptor.detach())
 
-    def send(self, batch: Any) -> "_BatchHandle":
+    def prepare(self, batch: Any, by_value: bool = False) -> Callable[[bool], Location | None]:
+        """The result stores the batch if the budget has room, or if it is told that it must.
+
+        `by_value` avoids multiprocessing's handles, which open only while their sender lives.
+        """
         try:
-            payload, skeleton = serialize(batch, is_read_once=True)
+            return functools.partial(self._store, *serialize(batch, is_read_once=not by_value))
         except UNPICKLABLE as error:
             raise DdpsyncError(
                 f"the batch cannot leave its worker ({error}). Return only values that can be "
                 "pickled, or pass num_workers=0."
             ) from error
-        slot, manifest = self.arena.load(payload)
-        return _BatchHandle(self._name, slot, manifest, skeleton, payload.has_other_tensors)
 
-
-_receivers: weakref.WeakValueDictionary[int, Slabs] = weakref.WeakValueDictionary()
-
-
-class _BatchHandle:
-    """Becomes a SharedBatch as it is unpickled, so a discarded result frees its slab too."""
-
-    def __init__(self, *fields: Any) -> None:
-        self._fields = fields
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SharedBatch, self._fields
+    def _store(self, payload: _C.Payload, skeleton: bytes, is_needed: bool) -> Location | None:
+        place = self.arena.load(payload, skeleton, is_needed)
+        return place and (*place, payload.has_other_tensors)
 
 
 class SharedBatch:
     """A batch that lies in a slab. The slab is reused once this and its tensors are gone."""
 
-    def __init__(
-        self, name: int, slot: int, manifest: bytes, skeleton: bytes, has_other_tensors: bool
-    ) -> None:
-        self.lease = _receivers[name].arena.lease(slot)
-        self.manifest = manifest
-        self.has_other_tensors = has_other_tensors  # sparse ones and subclasses, in the skeleton
-        self.skeleton = skeleton
+    def __init__(self, arena: _C.Arena, location: Location) -> None:
+        # Other tensors are sparse ones and subclasses, which lie in the skeleton.
+        slot, self._begin, self._middle, self._end, self.has_other_tensors = location
+        self.lease = arena.lease(slot)
+
+    @property
+    def manifest(self) -> bytes:
+        return self.lease.read(self._begin, self._middle)
+
+    @property
+    def skeleton(self) -> bytes:
+        return self.lease.read(self._middle, self._end)
 
     def open(self) -> Any:
         return deserialize(self.skeleton, self.lease.open_on_host(self.manifest))
-
-    def pin_memory(self) -> Any:
-        """Called by `DataLoader`'s pinning thread. The copies come from torch's own allocator."""
-        return _torch_private.pin_memory(self.open())

@@ -26,8 +26,8 @@ _MOST_LEAD = 3
 class Uploader:
     """Pins a loader's slabs at its first batch, and keeps them pinned while it lives."""
 
-    def __init__(self, slabs: Slabs, device: torch.device) -> None:
-        self._slabs = slabs
+    def __init__(self, slabs: Slabs, device: torch.device, in_flight: int) -> None:
+        self._slabs, self._in_flight = slabs, in_flight
         self._pinned: set[_C.Slab] = set()
         self._can_pin = True
         self._handed_over: collections.deque[torch.cuda.Event] = collections.deque()
@@ -56,7 +56,7 @@ class Uploader:
         slabs = [arrived]
         if self._can_pin and not self._pinned:
             # Beside those in flight, one has just been handed over and one has just arrived.
-            slabs += self._slabs.arena.reserve(self._slabs.in_flight + 2, arrived.size)
+            slabs += self._slabs.arena.reserve(self._in_flight + 2, arrived.size)
         for retired in [slab for slab in self._pinned if slab.is_retired]:
             self._pinned.remove(retired)
             _unpin(retired)

@@ -1,202 +1,217 @@
-"""Runs torch's `DataLoader` on tasks, and opens what comes back."""
+"""A loader's way of turning tasks into batches on their device, with or without workers."""
 
-import contextlib
+import concurrent.futures
 import dataclasses
-import gc
-import os
+import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.utils.data import DataLoader
+import torch.multiprocessing
 
 from ddpsync import _torch_private
 from ddpsync.core.trimming import rebuild
-from ddpsync.data.fetch import Fetcher, Header, Task
+from ddpsync.data.depth import Depth
+from ddpsync.data.fetch import Fetcher
+from ddpsync.data.pool import Limits, Pool
+from ddpsync.data.tasks import Header, Task
 from ddpsync.data.transport import SharedBatch, Slabs
 from ddpsync.data.upload import Uploader
-from ddpsync.errors import DdpsyncError
+from ddpsync.data.worker import Setup
+from ddpsync.errors import ArgumentError, DdpsyncError
 
 
-class _Tasks:
-    """A sampler whose contents change from pass to pass, under persistent workers too."""
+class WorkerOptions(NamedTuple):
+    """The arguments of `Loader` that may be assigned between passes."""
 
-    current: Iterable[Task | None] = ()
+    num_workers: int
+    pin_memory: bool
+    pin_memory_device: str
+    timeout: float
+    multiprocessing_context: Any
+    prefetch_factor: int | None
+    persistent_workers: bool
+    prefetch_bytes: int | None
+    prefetch_next_epoch: bool
+    max_failures: int
+    device: Any
 
-    def __iter__(self) -> Iterator[Task | None]:
-        yield from self.current
 
+class Results(Protocol):
+    def next(self) -> tuple[Header, Any]:
+        """The result of the next task."""
 
-def _unchanged(result: Any) -> Any:
-    return result
-
-
-class _Route:
-    """The way from workers to the training loop: slabs, and for a GPU their uploader."""
-
-    def __init__(self, in_flight: int, device: torch.device | None) -> None:
-        gpu = device if device and device.type == "cuda" else None
-        self.slabs = Slabs(in_flight, is_pinned=gpu is not None)
-        self.uploader = Uploader(self.slabs, gpu) if gpu else None
+    def close(self) -> None: ...
 
 
 class Workers:
-    """A loader's workers, for all its passes."""
+    """What a loader keeps of its workers from pass to pass."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
-        self._persistent: _Pool | None = None
+    def __init__(self, options: WorkerOptions) -> None:
+        self.options = options
+        self.depth = Depth(options.num_workers, options.prefetch_factor)
+        self._persistent: _Run | None = None
         # Each pool borrows the route, so that slabs are made and pinned once. A second pool that
         # runs at the same time makes its own.
         self._idle_routes: list[_Route] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Workers, (self._options,)
+        return Workers, (self.options,)
+
+    def load_here(
+        self, fetcher: Fetcher, tasks: Iterable[Task], device: torch.device | None
+    ) -> Results:
+        if self.options.timeout:
+            raise ArgumentError("timeout= needs workers. Pass num_workers=, or timeout=0.")
+        return _Unprefetched(dataclasses.replace(fetcher, device=device), tasks, self._pinning())
 
     def start(
-        self, fetcher: Fetcher, tasks: Iterable[Task | None], seed: int, device: torch.device | None
-    ) -> "Prefetcher":
-        pool = self._persistent or _Pool(fetcher, self._options, device, self._idle_routes)
-        if pool.is_persistent:
-            self._persistent = pool
-        return pool.start(tasks, seed)
-
-
-class _Pool:
-    """A `DataLoader` and its processes. It lasts one pass, or many with `persistent_workers`."""
-
-    def __init__(
         self,
         fetcher: Fetcher,
-        options: dict[str, Any],
+        tasks: Iterable[Task],
+        seed: int,
         device: torch.device | None,
-        idle_routes: list[_Route],
+        is_persistent: bool,
+    ) -> "Prefetcher":
+        run = self._persistent if is_persistent else None
+        if run is None:
+            routes = self._idle_routes
+            route = routes.pop() if routes else _Route(self.depth, device, self._pinning())
+            run = _Run(
+                self._pool(fetcher, route.slabs, seed), route, None if is_persistent else routes
+            )
+        if is_persistent:
+            self._persistent = run
+        run.passes += 1
+        run.pool.start(tasks)
+        return Prefetcher(run, device)
+
+    def _pool(self, fetcher: Fetcher, slabs: Slabs, seed: int) -> Pool:
+        options, context = self.options, self.options.multiprocessing_context
+        if context is None or isinstance(context, str):
+            context = torch.multiprocessing.get_context(context)
+        # The workers' seeds are those that `DataLoader` would derive from this one.
+        generator = torch.Generator().manual_seed(seed)
+        seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+        setup = Setup(fetcher, slabs, options.num_workers, seed)
+        limits = Limits(options.timeout, options.prefetch_bytes, options.max_failures)
+        return Pool(setup, context, self.depth, limits)
+
+    def _pinning(self) -> Callable[[Any], Any] | None:
+        options = self.options
+        if not options.pin_memory or options.device is not None:
+            return None
+        if not (options.pin_memory_device or _ACCELERATOR.is_available()):
+            warnings.warn("pin_memory=True is ignored, as no accelerator is found.", stacklevel=2)
+            return None
+        return functools.partial(
+            _torch_private.pin_memory, device=options.pin_memory_device or None
+        )
+
+
+_ACCELERATOR: Any = getattr(torch, "accelerator", torch.cuda)  # from torch 2.6
+
+
+class _Unprefetched:
+    def __init__(
+        self, fetcher: Fetcher, tasks: Iterable[Task], pin: Callable[[Any], Any] | None
     ) -> None:
-        self.count: int = options["num_workers"]
-        self.device = device
-        self.is_persistent: bool = options["persistent_workers"]
-        self.passes = 0
-        self.route: _Route | None = None
-        if self.count:
-            in_flight = self.count * (options["prefetch_factor"] or 2)
-            self.route = idle_routes.pop() if idle_routes else _Route(in_flight, device)
-        self._idle_routes = idle_routes
-        self._tasks = _Tasks()
-        self._generator = torch.Generator()  # or torch would draw from the global one
-        fetcher = dataclasses.replace(
-            fetcher,
-            slabs=self.route.slabs if self.route else None,
-            device=None if self.route else device,
-        )
-        self._loader = DataLoader(
-            fetcher,
-            batch_size=None,
-            sampler=self._tasks,
-            collate_fn=_unchanged,
-            worker_init_fn=fetcher.start_worker,
-            generator=self._generator,
-            **options,
-        )
+        self._results, self._pin = map(fetcher.fetch, tasks), pin
 
-    def start(self, tasks: Iterable[Task | None], seed: int) -> "Prefetcher":
-        self._tasks.current = tasks
-        self._generator.manual_seed(seed)
-        self.passes += 1
-        with _garbage_kept_from_children(), _on_the_host():
-            return Prefetcher(self, iter(self._loader))
+    def next(self) -> tuple[Header, Any]:
+        header, batch = next(self._results)
+        return header, self._pin(batch) if self._pin else batch
 
-    def stop(self, results: Iterator[Any]) -> None:
-        if self.route is None or self.is_persistent:
-            return
-        route, self.route = self.route, None
-        # A worker that would not end might still write to its slab.
-        if _torch_private.stop_workers(results) and not self._idle_routes:
-            route.slabs.arena.reclaim()
-            self._idle_routes.append(route)
+    def close(self) -> None:
+        self._results = map(next, ())
 
 
-def _on_the_host() -> contextlib.AbstractContextManager[Any]:
-    """Undoes `torch.set_default_device`, which fails `DataLoader`'s seeding and forked workers."""
-    cpu = torch.device("cpu")
-    return contextlib.nullcontext() if torch.get_default_device() == cpu else cpu
+class _Route:
+    """The way from workers to the training loop: slabs, and then an upload or a pinned copy."""
+
+    def __init__(
+        self, depth: Depth, device: torch.device | None, pin: Callable[[Any], Any] | None
+    ) -> None:
+        gpu = device if device and device.type == "cuda" else None
+        self.slabs = Slabs(depth.most, is_pinned=gpu is not None)
+        self._uploader = Uploader(self.slabs, gpu, depth.least) if gpu else None
+        self._pin = pin
+        self._pinner = concurrent.futures.ThreadPoolExecutor(1) if pin else None
+        self.overlaps_step = bool(gpu or pin)
+
+    def start(self, batch: SharedBatch, device: torch.device | None) -> Callable[[], Any]:
+        """Calling the result gives the batch as the loop is to have it."""
+        if self._uploader and device:
+            return self._uploader.start(batch, device)
+        if self._pinner and self._pin:
+            gpu = torch.cuda.current_device() if torch.cuda.is_available() else -1
+            return self._pinner.submit(_pinned, batch, self._pin, gpu).result
+        return (lambda: rebuild(batch.open(), device)) if device else batch.open
 
 
-_paused_collectors: list[bool] = []  # for each start under way, whether the collector was on
+def _pinned(batch: SharedBatch, pin: Callable[[Any], Any], gpu: int) -> Any:
+    torch.set_num_threads(1)  # for this thread alone
+    with torch.cuda.device(gpu):  # or pinning would make a context on GPU 0
+        return pin(batch.open())
 
 
-@contextlib.contextmanager
-def _garbage_kept_from_children() -> Iterator[None]:
-    """Collecting a parent's garbage could call CUDA, which aborts a forked child.
+@dataclasses.dataclass
+class _Run:
+    """A pool and its route. They last one pass, or many with `persistent_workers`."""
 
-    So the collector pauses here until the child has frozen all that it inherits. Freezing in the
-    parent would do too, but its undoing would also undo a `gc.freeze()` of the user's.
-    """
-    _paused_collectors.append(gc.isenabled())
-    gc.disable()
-    try:
-        yield
-    finally:
-        if _paused_collectors.pop():
-            gc.enable()
+    pool: Pool
+    route: _Route
+    lender: list[_Route] | None  # where the route goes after the one pass
+    passes: int = 0
 
-
-def _freeze_inheritance() -> None:
-    if _paused_collectors:
-        gc.freeze()
-        if any(_paused_collectors):
-            gc.enable()
-        _paused_collectors.clear()
-
-
-os.register_at_fork(after_in_child=_freeze_inheritance)
 
 Delivery = tuple[Header, Callable[[], Any]]
 
 
 class Prefetcher:
-    """The batches of one pass. For a GPU it stays one batch ahead, to upload during the step."""
+    """Results from workers. It starts a batch's upload or pinning during the step before."""
 
-    def __init__(self, pool: _Pool, results: Iterator[Any]) -> None:
-        self._pool = pool
-        self._pass = pool.passes
-        self._results = results
-        self._ahead: Delivery | Exception | None = None
+    def __init__(self, run: _Run, device: torch.device | None) -> None:
+        self._run: _Run | None = run
+        self._pass, self._device = run.passes, device
+        self._ahead: Delivery | None = None
 
     def next(self) -> tuple[Header, Any]:
-        """Returns the result of the next task."""
-        if self._pass != self._pool.passes:
+        run = self._own_run()
+        (header, finish), self._ahead = self._ahead or self._receive(run), None
+        batch = finish()
+        if run.route.overlaps_step and run.pool.is_ready:
+            self._ahead = self._receive(run)
+        return header, batch
+
+    def extend(self, tasks: Iterable[Task]) -> None:
+        self._own_run().pool.extend(tasks)
+
+    def close(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """At exit the workers have ended already, and modules are half gone."""
+        run, self._run, self._ahead = self._run, None, None
+        if run is None or run.passes != self._pass or is_exiting():
+            return
+        run.pool.abandon()
+        if run.lender is not None:
+            run.pool.stop()
+            if not run.lender:
+                run.lender.append(run.route)
+
+    def _own_run(self) -> _Run:
+        if self._run is None or self._run.passes != self._pass:
             raise DdpsyncError(
                 "a newer iterator has taken over this loader's persistent workers. Use one "
                 "iterator at a time, or pass persistent_workers=False."
             )
-        delivery, self._ahead = self._ahead or self._receive(), None
-        if isinstance(delivery, Exception):
-            try:
-                raise delivery
-            finally:
-                del delivery  # or its traceback would keep it, this frame and a batch in a cycle
-        header, batch = delivery[0], delivery[1]()  # first, as looking past the end stops workers
-        if self._pool.route and self._pool.route.uploader:
-            try:
-                self._ahead = self._receive()
-            except Exception as error:  # it belongs to the next batch, and must not cost this one
-                self._ahead = error
-        return header, batch
+        return self._run
 
-    def close(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        """Ends the pass. At exit the workers have ended already, and modules are half gone."""
-        if not is_exiting():
-            results, self._results, self._ahead = self._results, iter(()), None
-            self._pool.stop(results)
-
-    def _receive(self) -> Delivery:
-        route, device = self._pool.route, self._pool.device
-        header, batch = next(self._results)
-        if route:
-            route.slabs.arena.sweep()
-        if route and isinstance(batch, SharedBatch):
-            if route.uploader and device:
-                return header, route.uploader.start(batch, device)
-            batch = rebuild(batch.open(), device) if device else batch.open()
-        return header, lambda: batch
+    def _receive(self, run: _Run) -> Delivery:
+        header, batch = run.pool.next()
+        try:
+            return header, run.route.start(batch, self._device) if batch else lambda: None
+        except Exception as error:  # it may belong to the next batch, and must not cost this one
+            header.error = error
+            return header, lambda: None

@@ -1,6 +1,5 @@
 """Hugging Face Accelerate, through `prepare`."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,7 +45,7 @@ class PreparedLoader:
         # Accelerate gathers equal batches from all ranks, and then cuts the filler off the end.
         if loader.settings.shard and not (loader.training and loader.drop_last):
             tail = Tail.PAD if loader.is_stream and not loader.training else Tail.REPEAT_LAST
-            loader.settings = dataclasses.replace(loader.settings, tail=tail)
+            loader.set_tail(tail)
         if loader.training:
             accelerator.register_for_checkpointing(loader)
 
@@ -83,6 +82,7 @@ class PreparedLoader:
             while batch is not _END:
                 at_step, following = position.current(), next(batches, _END)
                 self.end_of_dataloader = following is _END
+                batches.is_read_ahead = not self.end_of_dataloader
                 position.confirm(position.current() if self.end_of_dataloader else at_step)
                 yield batch
                 batch = following

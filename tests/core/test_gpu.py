@@ -141,12 +141,12 @@ print([torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)])
 
 def test_a_forked_child_may_drop_a_loader_in_the_middle_of_an_upload():
     script = """
-import gc, os, pickle, torch
-from ddpsync.data.transport import Slabs
+import os, torch
+from ddpsync.data.transport import SharedBatch, Slabs
 from ddpsync.data.upload import Uploader
 slabs, gpu = Slabs(1, is_pinned=True), torch.device("cuda", 0)
-uploader = Uploader(slabs, gpu)
-finish = uploader.start(pickle.loads(pickle.dumps(slabs.send(torch.ones(9)))), gpu)
+uploader = Uploader(slabs, gpu, 1)
+finish = uploader.start(SharedBatch(slabs.arena, slabs.prepare(torch.ones(9))(True)), gpu)
 if os.fork() == 0:
     del finish, uploader, slabs
     os._exit(0)

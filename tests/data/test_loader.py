@@ -373,7 +373,7 @@ def test_bad_arguments(options, message):
 
 
 def test_current_properties_outside_a_loader():
-    with refused("only inside"):
+    with refused("pass it a default"):
         ddpsync.current_properties()
 
 

@@ -108,7 +108,7 @@ def test_resumes_on_any_ranks_and_sizes_repeat_and_miss_nothing(planned, stops, 
         layout = dataclasses.replace(
             layout, world_size=world_size, batch_size=layout.batch_size and size
         )
-        plan = plan.after(steps).rest().resized(layout, keeps_places=False)
+        plan = plan.after(steps).rest(plan.world_size - 1).resized(layout, keeps_places=False)
     assert sorted(real(seen)) == expected
     places = [batch.place for batch in joined(seen) if batch.real]
     assert len(set(places)) == len(places)
@@ -118,7 +118,9 @@ def test_resumes_on_any_ranks_and_sizes_repeat_and_miss_nothing(planned, stops, 
 def test_a_resume_on_the_same_ranks_has_the_same_filler(planned, data):
     plan, _ = planned
     done = data.draw(st.integers(0, plan.steps - 1))
-    assert hands(plan.after(done).rest()) == [hand[done:] for hand in hands(plan)]
+    assert hands(plan.after(done).rest(plan.world_size - 1)) == [
+        hand[done:] for hand in hands(plan)
+    ]
 
 
 def test_balancing_evens_out_steps_without_sorting_them_or_favouring_a_rank():

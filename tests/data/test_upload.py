@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import pickle
 import types
 
 import pytest
@@ -11,7 +10,7 @@ from torch.utils.data import default_collate
 
 from ddpsync import Loader
 from ddpsync.core.trimming import named_tensors
-from ddpsync.data.transport import Slabs
+from ddpsync.data.transport import SharedBatch, Slabs
 from ddpsync.data.upload import Uploader
 from tests.gpus import held_bytes, occupy_the_stream
 from tests.helpers import SPEC, Cycles, arena_files, assert_same, count_of
@@ -130,14 +129,14 @@ def test_looking_ahead_neither_advances_the_state_nor_raises_early():
 
 
 def start_upload(slabs, uploader, value):
-    shared = pickle.loads(pickle.dumps(slabs.send(torch.full((1 << 16,), value))))
+    shared = SharedBatch(slabs.arena, slabs.prepare(torch.full((1 << 16,), value))(True))
     return uploader.start(shared, torch.device("cuda", 0))
 
 
 @needs_cuda
 def test_a_slab_is_not_reused_while_its_copy_is_pending():
     slabs = Slabs(in_flight=1, is_pinned=True)
-    uploader = Uploader(slabs, torch.device("cuda", 0))
+    uploader = Uploader(slabs, torch.device("cuda", 0), 1)
     pending = [start_upload(slabs, uploader, value) for value in range(3)]
     assert [finish().max().item() for finish in pending] == [0, 1, 2]
 
@@ -145,7 +144,7 @@ def test_a_slab_is_not_reused_while_its_copy_is_pending():
 @needs_cuda
 def test_an_upload_may_be_dropped_while_it_is_pending():
     slabs = Slabs(in_flight=1, is_pinned=True)
-    uploader = Uploader(slabs, torch.device("cuda", 0))
+    uploader = Uploader(slabs, torch.device("cuda", 0), 1)
     start_upload(slabs, uploader, 1)
     (slab,) = slabs.arena.reserve(count=1, size=0)
     torch.cuda.cudart().cudaHostUnregister(slab.address)  # a pending copy would now fault
@@ -159,7 +158,7 @@ def test_an_upload_may_be_collected_while_it_is_pending(pins):
     gc.disable()
     try:
         slabs = Slabs(in_flight=1, is_pinned=True)
-        garbage = [start_upload(slabs, Uploader(slabs, torch.device("cuda", 0)), 1)]
+        garbage = [start_upload(slabs, Uploader(slabs, torch.device("cuda", 0), 1), 1)]
         garbage.append(garbage)
         del slabs, garbage
         gc.collect(0)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset
 
-from ddpsync import Loader
+from ddpsync import Loader, current_properties
 from ddpsync.integrations.accelerate import prepare
-from tests.helpers import InPlaceBuckets, indices_of
+from tests.helpers import STEP_SPEC, InPlaceBuckets, indices_of
 
 accelerate = pytest.importorskip("accelerate")
 pytestmark = pytest.mark.ranks(2, 3, backends=["gloo"])
@@ -84,3 +84,8 @@ def test_load_state_resumes_exactly(process, tmp_path, is_stream, done):
     accelerator.load_state(tmp_path)
     assert indices_of(itertools.chain(loader, loader))[: len(expected)] == expected
     assert loader.state_dict()["epoch"] == (3 if done == 5 else 2)
+
+
+def test_current_properties_are_those_of_the_step_although_a_stream_is_read_ahead(process):
+    loader = prepare(accelerate.Accelerator(cpu=True), Loader(Shard(), spec=STEP_SPEC))
+    assert [current_properties()["step"] for _ in loader] == list(range(5))

@@ -1,10 +1,11 @@
 """A real Trainer on two ranks."""
 
 import collections
+import multiprocessing
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 import ddpsync
 from ddpsync import Loader, Monitor, Spec, Uniform
@@ -12,6 +13,7 @@ from examples.toy import Proteins, Recycler
 from tests.helpers import (
     COUNT,
     SPEC,
+    STEP_SPEC,
     count_of,
     everyone,
     is_unanimous,
@@ -282,3 +284,59 @@ def test_auditing_the_loader_that_lightning_made(process, sampler, injects, expe
     fit(process, module, max_steps=1, use_distributed_sampler=injects)
     # Both ranks have one seed and no workers, so their masks are alike too.
     assert module.kinds == expected | {"same-randomness"}, module.kinds
+
+
+class Counting(IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+
+class ReadingProperties(lightning.LightningModule):
+    def __init__(self, dataset):
+        super().__init__()
+        self.model, self.dataset, self.seen = torch.nn.Linear(1, 1), dataset, []
+
+    def train_dataloader(self):
+        return Loader(self.dataset, spec=STEP_SPEC)
+
+    def val_dataloader(self):
+        specs = [Spec({"step": ddpsync.Choice([0], evaluate=name)}) for name in "ab"]
+        return [Loader(self.dataset, training=False, spec=spec, collate_fn=tuple) for spec in specs]
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        self.before_transfer = ddpsync.current_properties()
+        return batch
+
+    def training_step(self, batch):
+        self.validation_step(batch)
+        return self.model(torch.ones(1)).sum()
+
+    def validation_step(self, batch, batch_idx=0, dataloader_idx=0):
+        assert ddpsync.current_properties() == self.before_transfer
+        self.seen.append(self.before_transfer["step"])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+@pytest.mark.ranks(1, backends=["gloo"])
+@pytest.mark.parametrize("dataset", [range(4), Counting()])
+def test_current_properties_are_those_of_the_step_although_lightning_reads_ahead(process, dataset):
+    module = ReadingProperties(dataset)
+    fit(process, module, max_epochs=1, val_check_interval=2, num_sanity_val_steps=0)
+    assert module.seen == [0, 1, *"aaaabbbb", 2, 3, *"aaaabbbb"]
+    assert ddpsync.current_properties(None) is None
+
+
+@pytest.mark.ranks(2, backends=["gloo"])
+def test_loading_across_epochs_changes_no_step(process):
+    def run(**options):
+        options |= {"shuffle": True, "num_workers": 1, "seed": 0, "spec": STEPPED}
+        module = Module(lambda: Loader(Proteins(6), **options))
+        workers = set()
+        module.on_train_batch_start = lambda *_: workers.update(multiprocessing.active_children())
+        others = set(multiprocessing.active_children())
+        fit(process, module, max_epochs=3)
+        return module.seen, len(workers - others)
+
+    assert run(prefetch_next_epoch=True) == (run()[0], 1)

@@ -1,19 +1,19 @@
 """The callback's hooks for one call of `fit`, `validate`, `test` or `predict`."""
 
 import contextlib
-import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from ddpsync import _C
+from ddpsync.core import loading
 from ddpsync.data.loader import Loader
 from ddpsync.data.plan import Tail
 from ddpsync.diagnosis.monitor import Watched
 from ddpsync.errors import DdpsyncError
 from ddpsync.integrations.lightning.internals import loader_in, loaders_in, version_of, wrap_method
-from ddpsync.integrations.lightning.steps import Step
+from ddpsync.integrations.lightning.steps import Step, properties_at_step
 from ddpsync.integrations.lightning.training import Training
 
 OLDEST = "2.2"
@@ -32,6 +32,9 @@ class Hooks:
         self._own_tails: weakref.WeakKeyDictionary[Loader, Tail] = weakref.WeakKeyDictionary()
         self._for_training: weakref.WeakSet[Loader] = weakref.WeakSet()
         self._undo = undo = contextlib.ExitStack()
+        at_step = functools.partial(properties_at_step, trainer)
+        loading.frameworks.append(at_step)
+        undo.callback(loading.frameworks.remove, at_step)
         wrap_method(undo, trainer._data_connector, "_prepare_dataloader", self._prepare)
         wrap_method(undo, trainer.fit_loop, "advance", self._advance)
         wrap_method(undo, trainer.predict_loop, "_get_batch_indices", _batch_indices)
@@ -85,14 +88,14 @@ class Hooks:
         for loader in self._for_training:
             loader.position.drive(False)
         for loader, tail in self._own_tails.items():
-            _set_tail(loader, tail)
+            loader.set_tail(tail)
 
     def _prepare(self, prepare: Callable[..., Any], iterable: Any, shuffle: bool, mode: Any) -> Any:
         if (loader := loader_in(iterable)) is None:
             if isinstance(iterable, Watched):  # or a DataLoader inside would not be sharded
                 iterable.watched = prepare(iterable.watched, shuffle=shuffle, mode=mode)
         elif mode == "train":
-            _set_tail(loader, self._own_tails.pop(loader, loader.settings.tail))
+            loader.set_tail(self._own_tails.pop(loader, loader.settings.tail))
             self._for_training.add(loader)
             self._training.prepare(loader)
         else:
@@ -115,7 +118,7 @@ class Hooks:
             wanted = self._own_tails.get(loader, tail)
         if (wanted := Tail.PAD if is_share else wanted) is not tail:
             self._own_tails.setdefault(loader, tail)
-            _set_tail(loader, wanted)
+            loader.set_tail(wanted)
 
     def _advance(self, advance: Callable[[], None]) -> None:
         self._training.start_epoch()
@@ -152,10 +155,6 @@ class Refusal:
             )
 
     on_validation_start = on_test_start = on_predict_start = on_train_start
-
-
-def _set_tail(loader: Loader, tail: Tail) -> None:
-    loader.settings = dataclasses.replace(loader.settings, tail=tail)
 
 
 def _batch_indices(original: Callable[[Any], Any], iterable: Any) -> Any:

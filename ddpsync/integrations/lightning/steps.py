@@ -1,15 +1,32 @@
-"""Keeps filler out of what `self.log` reduces, and refuses what would hang on unequal steps."""
+"""A step on a loader's batch: its properties, its filler, and whether all ranks have one."""
 
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from ddpsync import _torch_private
+from ddpsync.core.loading import Properties
 from ddpsync.core.ranks import Ranks
 from ddpsync.data.loader import Loader
 from ddpsync.data.plan import Tail
 from ddpsync.data.sampling import known_length
 from ddpsync.errors import DdpsyncError
+from ddpsync.integrations.lightning.internals import loader_in, loaders_in
+
+
+def properties_at_step(trainer: Any) -> list[Properties | None]:
+    """Those of the batches that the step is on. Lightning may have read the next ones already."""
+    loop = trainer._active_loop
+    if loop is None or loop._combined_loader is None:
+        return []
+    iterables = loop._combined_loader.flattened
+    histories = [list(each.latest_batches) for each in loaders_in(iterables)]
+    ahead = getattr(loop._data_fetcher, "batches", [])
+    if not trainer.training:  # evaluation takes its loaders one after the other
+        histories = [sorted(itertools.chain(*histories), key=lambda info: info.received_at)]
+        ahead = [each for each in ahead if loader_in(iterables[each[2]]) is not None]
+    return [infos[-1 - len(ahead)].properties for infos in histories if len(infos) > len(ahead)]
 
 
 class Step:
