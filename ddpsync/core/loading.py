@@ -42,7 +42,8 @@ Properties = Callable[[], dict[str, Any]]
 
 
 class Pass(Protocol):
-    is_exhausted: bool
+    @property
+    def is_live(self) -> bool: ...
 
     @property
     def is_finished(self) -> bool: ...
@@ -93,9 +94,7 @@ def current_properties(default: Any = _REQUIRED) -> Any:
 def _at_step() -> list[Properties | None]:
     if frameworks and (known := frameworks[-1]()):
         return known
-    live = [
-        each for ref in _passes.values() if (each := ref()) is not None and not each.is_exhausted
-    ]
+    live = [each for ref in _passes.values() if (each := ref()) is not None and each.is_live]
     # A loop that stops at len(loader) never exhausts its iterator.
     unfinished = [each for each in live if not each.is_finished]
     return [each.properties_at_step() for each in unfinished or live[-1:]]

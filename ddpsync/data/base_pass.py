@@ -48,7 +48,8 @@ class Pass(Iterator[Any]):
         self._context, self._settings = context, context.settings
         self.is_exhausted = False
         self.length: int | None = None  # this rank's batches in the epoch, if that is known
-        self.is_read_ahead = False  # whether its latest batch has yet to reach the step
+        # Set by a reader that stays ahead of the step: the batches that it holds back.
+        self.held_back: int | None = None
         self._is_started = False
         self._records = 0
 
@@ -112,13 +113,17 @@ class Pass(Iterator[Any]):
         return batch
 
     @property
+    def is_live(self) -> bool:
+        return not self.is_exhausted or self.held_back is not None
+
+    @property
     def is_finished(self) -> bool:
         """Whether it has handed over its last batch."""
         return not self._has_more()
 
     def properties_at_step(self) -> Properties | None:
         latest = self._context.history.latest
-        return latest[0 if self.is_read_ahead else -1].properties
+        return latest[-1 - (self.held_back or 0)].properties
 
     def _start(self) -> None:
         context, position = self._context, self._context.position

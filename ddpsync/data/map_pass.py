@@ -54,15 +54,14 @@ class MapPass(Pass):
 
     def _receive(self) -> Received:
         assert self._results is not None
-        header, batch = self._results.next()
-        tasks = self._tasks
-        indices, real, place = tasks.plan.batch(header.number - tasks.planned_at, tasks.rank)
+        task, header, batch = self._results.next()
+        indices, real = task.indices or [], task.real
         if header.failures:
             limit = self._context.workers.options.max_failures
             self._context.history.failures.add(header, limit, self._ranks.global_rank)
         if header.indices:
             indices, real = header.indices, len(header.indices) * real // len(indices)
-        return Received(header, batch, header.number, len(indices), real, indices, place)
+        return Received(header, batch, task.number, len(indices), real, indices, task.place)
 
     def _continue_after_peek(self, has_twin: bool) -> None:
         progress = self._progress
@@ -156,6 +155,6 @@ class MapPass(Pass):
 
     def _check_data(self, indices: list[Any]) -> None:
         assert self._results is not None
-        loads = [self._results.next()[0].samples or {} for _ in range(2 * len(indices))]
+        loads = [self._results.next()[1].samples or {} for _ in range(2 * len(indices))]
         require_same_samples(self._ranks, indices, loads)
         self._context.history.is_data_checked = True

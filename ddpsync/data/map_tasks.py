@@ -29,14 +29,15 @@ class MapTasks:
 
     def __iter__(self) -> Iterator[Task]:
         plan, rank, seed, spares = self.plan, self.rank, self.seed, None
+        epoch, mixes_seed = self.dataset_epoch, self.mixes_seed
         for number in self.numbers:
-            indices, _, place = plan.batch(number - self.planned_at, rank)
+            indices, real, place = plan.batch(number - self.planned_at, rank)
             if self.has_spares and (spares is None or number % TASKS_SHARING_SPARES == 0):
                 key = derive_seed(seed, "spares", rank, number // TASKS_SHARING_SPARES)
                 spares = choose_spares(plan, rank, key, self.keeps_batches)
             step = self.first_step + number // self.accumulate
             noise = _C.random_bits(seed, place % 2**64)
-            yield Task(number, indices, step, noise, self.dataset_epoch, self.mixes_seed, spares)
+            yield Task(number, indices, step, noise, epoch, mixes_seed, spares, place, real)
 
     def signature(self) -> dict[str, Any]:
         """Equal for equal tasks."""

@@ -98,7 +98,7 @@ class Pool:
         """Whether the next result had arrived when the last was taken."""
         return bool(self._jobs and self._jobs[0].result)
 
-    def next(self) -> tuple[Header, SharedBatch | None]:
+    def next(self) -> tuple[Task, Header, SharedBatch | None]:
         called_at, job = time.monotonic(), self._jobs[0]
         self._depth.steps.append(called_at - self._returned_at)
         self._collect(0)
@@ -112,7 +112,7 @@ class Pool:
         self._returned_at = time.monotonic()
         if self._handed_over == len(self._seats):
             self._depth.watch_from(self._returned_at, self._idle_until(self._returned_at))
-        return job.result
+        return job.task, *job.result
 
     # Looking ahead
 

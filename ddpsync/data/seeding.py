@@ -1,6 +1,7 @@
 """Running user code under chosen seeds for the global CPU generators."""
 
 import contextlib
+import ctypes
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ TORCH = 2
 States = tuple[Any, Any, torch.Tensor]
 
 INT64_END = 2**63  # samples may hold torch.initial_seed() in a tensor
+_MT19937_STATE = ctypes.c_char * (4 * 625)  # 624 words and a position
 
 
 def seed_each(seeds: Triple) -> None:
@@ -71,21 +73,32 @@ class GlobalsSetAside:
         self._stand_in = np.random.MT19937(0)
 
     def __enter__(self) -> None:
-        self._states: States = (
-            random.getstate(),
-            np.random.get_state(legacy=False),
-            torch.get_rng_state(),
-        )
+        self._python, self._torch = random.getstate(), torch.default_generator.get_state()
         self._original = mtrand.get_bit_generator()
+        self._spare_normal = _take_spare_normal(self._original)
         mtrand.set_bit_generator(self._stand_in)
 
     def __exit__(self, *_: object) -> None:
-        python, numpy, of_torch = self._states
-        random.setstate(python)
+        random.setstate(self._python)
         mtrand.set_bit_generator(self._original)
-        if numpy["has_gauss"]:  # a spare normal draw, which the swap has dropped
-            np.random.set_state(numpy)
-        torch.set_rng_state(of_torch)
+        if self._spare_normal is not None:
+            state: Any = np.random.get_state(legacy=False)
+            np.random.set_state(state | {"has_gauss": 1, "gauss": self._spare_normal})
+        torch.default_generator.set_state(self._torch)
+
+
+def _take_spare_normal(generator: Any) -> float | None:
+    """numpy draws normals in pairs and keeps the second, which a swap of its generator drops."""
+    if type(generator) is not np.random.MT19937:
+        state: Any = np.random.get_state(legacy=False)
+        return state["gauss"] if state["has_gauss"] else None
+    # Reading that state would take 30 µs. A spare shows as a draw that leaves the generator alone.
+    memory = _MT19937_STATE.from_address(generator.ctypes.state_address)
+    before, normal = memory.raw, np.random.standard_normal()
+    if memory.raw == before:
+        return normal
+    memory.raw = before
+    return None
 
 
 class PrivateGlobals:

@@ -54,7 +54,7 @@ class StreamReader:
         self._tasks.step = step
         # It has ended once all its workers in a row have nothing.
         for _ in range(max(self._tasks.workers, 1)):
-            header, batch = self._results.next()
+            _, header, batch = self._results.next()
             if header.size or header.error:
                 self.number += 1
                 self._samples += [(header.worker, sample) for sample in header.samples or ()]

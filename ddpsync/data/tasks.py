@@ -41,6 +41,8 @@ class Task(NamedTuple):
     epoch: tuple[int, int] | None  # for the dataset's `set_epoch`, with a seed for that call
     mixes_seed: bool = False  # with what worker_init_fn has set
     spares: Spares | None = None
+    place: int = 0  # as in PlannedBatch
+    real: int = 0
     start: StreamStart | None = None
     is_probe: bool = False  # asks for a summary of one sample in place of a batch
 

@@ -40,8 +40,8 @@ class WorkerOptions(NamedTuple):
 
 
 class Results(Protocol):
-    def next(self) -> tuple[Header, Any]:
-        """The result of the next task."""
+    def next(self) -> tuple[Task, Header, Any]:
+        """The next task, and what has come of it."""
 
     def close(self) -> None: ...
 
@@ -118,14 +118,14 @@ class _Unprefetched:
     def __init__(
         self, fetcher: Fetcher, tasks: Iterable[Task], pin: Callable[[Any], Any] | None
     ) -> None:
-        self._results, self._pin = map(fetcher.fetch, tasks), pin
+        self._fetcher, self._tasks, self._pin = fetcher, iter(tasks), pin
 
-    def next(self) -> tuple[Header, Any]:
-        header, batch = next(self._results)
-        return header, self._pin(batch) if self._pin else batch
+    def next(self) -> tuple[Task, Header, Any]:
+        header, batch = self._fetcher.fetch(task := next(self._tasks))
+        return task, header, self._pin(batch) if self._pin else batch
 
     def close(self) -> None:
-        self._results = map(next, ())
+        """There is nothing to stop."""
 
 
 class _Route:
@@ -167,7 +167,7 @@ class _Run:
     passes: int = 0
 
 
-Delivery = tuple[Header, Callable[[], Any]]
+Delivery = tuple[Task, Header, Callable[[], Any]]
 
 
 class Prefetcher:
@@ -178,13 +178,13 @@ class Prefetcher:
         self._pass, self._device = run.passes, device
         self._ahead: Delivery | None = None
 
-    def next(self) -> tuple[Header, Any]:
+    def next(self) -> tuple[Task, Header, Any]:
         run = self._own_run()
-        (header, finish), self._ahead = self._ahead or self._receive(run), None
+        (task, header, finish), self._ahead = self._ahead or self._receive(run), None
         batch = finish()
         if run.route.overlaps_step and run.pool.is_ready:
             self._ahead = self._receive(run)
-        return header, batch
+        return task, header, batch
 
     def extend(self, tasks: Iterable[Task]) -> None:
         self._own_run().pool.extend(tasks)
@@ -209,9 +209,9 @@ class Prefetcher:
         return self._run
 
     def _receive(self, run: _Run) -> Delivery:
-        header, batch = run.pool.next()
+        task, header, batch = run.pool.next()
         try:
-            return header, run.route.start(batch, self._device) if batch else lambda: None
+            return task, header, run.route.start(batch, self._device) if batch else lambda: None
         except Exception as error:  # it may belong to the next batch, and must not cost this one
             header.error = error
-            return header, lambda: None
+            return task, header, lambda: None

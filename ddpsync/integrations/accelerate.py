@@ -82,7 +82,7 @@ class PreparedLoader:
             while batch is not _END:
                 at_step, following = position.current(), next(batches, _END)
                 self.end_of_dataloader = following is _END
-                batches.is_read_ahead = not self.end_of_dataloader
+                batches.held_back = int(not self.end_of_dataloader)
                 position.confirm(position.current() if self.end_of_dataloader else at_step)
                 yield batch
                 batch = following
