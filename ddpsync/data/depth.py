@@ -12,12 +12,12 @@ import math
 import statistics
 
 USUAL_DEPTH = 2  # batches a worker, as in torch
-_MOST_BATCHES, _MOST_A_WORKER = 1024, 128
+_MOST_A_WORKER, _LOWEST_LIMIT = 64, 256  # the depth ends at the larger of the two
 _SHORTEST_WAIT = 0.01  # seconds; a shorter one may be the scheduler's doing
 _LEAST_LOSS = 0.1  # seconds of waits, before they are worth memory
 _LEAST_IDLE_SHARE = 0.15
 # Slower samples will come than any seen so far, and a worker may get several in a row.
-_MARGIN = 3
+_MARGIN = 6
 
 
 class Depth:
@@ -26,7 +26,7 @@ class Depth:
     def __init__(self, workers: int, prefetch_factor: int | None) -> None:
         self._workers = workers
         self.batches = self.least = workers * (prefetch_factor or USUAL_DEPTH)
-        most = 0 if prefetch_factor else min(_MOST_BATCHES, workers * _MOST_A_WORKER)
+        most = 0 if prefetch_factor else max(workers * _MOST_A_WORKER, _LOWEST_LIMIT)
         self.most = max(self.least, most)
         self.steps: collections.deque[float] = collections.deque([0.0], maxlen=32)
         self.loads: collections.deque[float] = collections.deque([1e-4], maxlen=256)
@@ -38,19 +38,29 @@ class Depth:
     def raise_to(self, batches: int) -> None:
         self.batches = min(max(self.batches, batches), self.most)
 
-    def waiting(self, now: float, idle: float, waited: float, age: float) -> None:
-        """The step has `waited` so far, for a batch that was asked for `age` ago."""
-        if waited < _SHORTEST_WAIT or self._lost + waited < _LEAST_LOSS:
-            return
-        if idle - self._idle >= _LEAST_IDLE_SHARE * self._workers * (now - self._since):
-            pace = max(statistics.median(self.steps), statistics.fmean(self.loads) / self._workers)
-            self.raise_to(math.ceil(_MARGIN * age / pace))
-            self._has_grown = True
+    def waiting(self, now: float, idle: float, called: float, issued: float) -> None:
+        """The step has waited since `called`, for a batch that was asked for at `issued`."""
+        self._consider(now, idle, now - called, now - issued)
 
-    def waited(self, now: float, idle: float, waited: float, age: float) -> None:
-        """That wait is over."""
-        self.waiting(now, idle, waited, age)
+    def received(self, now: float, idle: float, called: float, issued: float, ready: float) -> None:
+        late, took = ready - called, ready - max(issued, self._since)
+        if late <= 0 and took > _LEAST_LOSS:
+            # It may be in time only because the step has waited for another rank's slow sample.
+            late = took - self.batches * self._pace()
+        self._consider(now, idle, late, ready - issued)
         if self._has_grown:
             self.watch_from(now, idle)
-        elif waited >= _SHORTEST_WAIT:
-            self._lost += waited
+        elif late >= _SHORTEST_WAIT:
+            self._lost += late
+
+    def _consider(self, now: float, idle: float, late: float, age: float) -> None:
+        if late < _SHORTEST_WAIT or self._lost + late < _LEAST_LOSS:
+            return
+        least = max(_LEAST_IDLE_SHARE * (now - self._since), statistics.fmean(self.loads))
+        if (idle - self._idle) / self._workers >= least:
+            self.raise_to(math.ceil(_MARGIN * age / self._pace()))
+            self._has_grown = True
+
+    def _pace(self) -> float:
+        """The usual time from batch to batch, which the step or the workers may limit."""
+        return max(statistics.median(self.steps), statistics.fmean(self.loads) / self._workers)

@@ -34,6 +34,7 @@ class _Job:
     ticket: int
     task: Task
     issued: float
+    ready: float = 0.0
     result: tuple[Header, SharedBatch | None] | None = None
     # By each place at which a worker has stopped on it, what happened there.
     accidents: dict[int, str] = dataclasses.field(default_factory=dict)
@@ -56,7 +57,8 @@ class Pool:
         self._arena, self._process = setup.slabs.arena, os.getpid()
         self._sources: collections.deque[Iterator[Task]] = collections.deque()
         self._jobs: collections.deque[_Job] = collections.deque()  # not yet handed over
-        self._tickets = self._first_ticket = self._handed_over = self._budget = 0
+        self._tickets = self._first_ticket = self._first_batches = 0
+        self._budget = self._budgeted_depth = 0
         self._idle, self._returned_at = 0.0, time.monotonic()
         self._seats: list[_Seat] = []
         self._incoming = select.poll()
@@ -72,7 +74,7 @@ class Pool:
         for seat in self._seats:
             if seat.has_lost_stream:
                 self._recover(seat, None)
-        self._handed_over = 0
+        self._first_batches = 0
         self._set_budget()
         self.extend(tasks)
 
@@ -102,29 +104,37 @@ class Pool:
         called_at, job = time.monotonic(), self._jobs[0]
         self._depth.steps.append(called_at - self._returned_at)
         self._collect(0)
-        if job.result is None:
+        while job.result is None:
             self._wait(job, called_at)
-        assert job.result is not None
         self._jobs.popleft()
         self._arena.sweep()
+        now = self._returned_at = time.monotonic()
+        if self._is_warm:
+            self._depth.received(now, self._idle_until(now), called_at, job.issued, job.ready)
+        elif not job.task.is_probe:
+            self._first_batches += 1
+            self._depth.watch_from(now, self._idle_until(now))
         self._issue()
-        self._handed_over += not job.task.is_probe
-        self._returned_at = time.monotonic()
-        if self._handed_over == len(self._seats):
-            self._depth.watch_from(self._returned_at, self._idle_until(self._returned_at))
         return job.task, *job.result
 
     # Looking ahead
+
+    @property
+    def _is_warm(self) -> bool:
+        """No depth would have brought a worker's first batch any sooner."""
+        return self._first_batches == len(self._seats)
 
     def _set_budget(self) -> None:
         depth, budget = self._depth, self._limits.budget
         if budget is None:
             budget = default_budget(self._arena.size) if depth.most > depth.least else 2**62
-        self._budget = budget
+        self._budget, self._budgeted_depth = budget, depth.batches
         self._arena.set_budget(budget)
 
     def _issue(self) -> None:
         depth, largest = self._depth, self._arena.largest_batch
+        if depth.batches != self._budgeted_depth:  # less may be free by now
+            self._set_budget()
         # The budget also holds the batch of the step, and the one before it for a moment.
         affordable = self._budget // largest - 2 if largest else 0
         window = max(min(depth.batches, affordable), depth.least)
@@ -139,24 +149,23 @@ class Pool:
             self._jobs.append(job)
             seat.jobs.append(job)
 
-    def _wait(self, job: _Job, began: float) -> None:
-        seat, depth = self._seat_of(job.task), self._depth
-        is_cold = self._handed_over < len(self._seats)  # no depth helps a worker's first batch
-        while job.result is None:
-            seat.worker.status.needed = job.ticket
-            self._collect(_MILLISECONDS_BETWEEN_CHECKS)
-            now, before = time.monotonic(), depth.batches
-            if not is_cold:
-                report = depth.waiting if job.result is None else depth.waited
-                report(now, self._idle_until(now), now - began, now - job.issued)
-            if depth.batches > before:
-                self._set_budget()
+    def _wait(self, job: _Job, called_at: float) -> None:
+        seat = self._seat_of(job.task)
+        seat.worker.status.needed = job.ticket
+        self._collect(_MILLISECONDS_BETWEEN_CHECKS)
+        if job.result is None:
+            now = time.monotonic()
+            if self._is_warm:
+                self._depth.waiting(now, self._idle_until(now), called_at, job.issued)
             self._issue()
-            if self._limits.timeout and job.result is None:
-                self._require_in_time(job, seat, now - began)
+            if self._limits.timeout:
+                self._require_in_time(job, seat, now - called_at)
 
     def _idle_until(self, now: float) -> float:
-        return self._idle + sum(now - seat.idle_since for seat in self._seats if not seat.jobs)
+        seats = (
+            self._seats if self._sources else []
+        )  # at an epoch's end, no depth would occupy them
+        return self._idle + sum(now - seat.idle_since for seat in seats if not seat.jobs)
 
     def _seat_of(self, task: Task) -> _Seat:
         return self._seats[task.number % len(self._seats)]
@@ -189,6 +198,7 @@ class Pool:
         batch = location and SharedBatch(self._arena, location)
         if job.ticket >= self._first_ticket:
             self._depth.loads.append(header.seconds)
+            job.ready = seat.idle_since
             self._finish(job, header, batch)
 
     def _stop_listening(self, seat: _Seat) -> None:

@@ -28,20 +28,25 @@ from tests.helpers import (
 )
 
 
-def depth_after_wait(seconds, idle_share, prefetch_factor=None):
-    """Four workers, 0.1 s steps, and one wait that ends after ten seconds."""
-    depth = Depth(4, prefetch_factor)
-    depth.steps.extend([0.1] * 32)
-    depth.waited(now=10, idle=40 * idle_share, waited=seconds, age=0.8 + seconds)
+def depth_after(took, waited, idle_share, prefetch_factor=None):
+    """Four workers, steps of 1/8 s, and a batch that is handed over after 100 seconds."""
+    depth, ready = Depth(4, prefetch_factor), 100 + min(waited, 0)
+    depth.steps.extend([0.125] * 32)
+    depth.received(100, 400 * idle_share, 100 - max(waited, 0), ready - took, ready)
     return depth.batches
 
 
 def test_depth_grows_only_if_the_step_has_waited_while_workers_were_idle():
-    assert depth_after_wait(1.2, idle_share=0.4) == 3 * 20
-    assert depth_after_wait(1.2, idle_share=0.02) == 8
-    assert depth_after_wait(0.005, idle_share=0.9) == 8
-    assert depth_after_wait(1.2, idle_share=0.4, prefetch_factor=3) == 12
-    assert depth_after_wait(1000, idle_share=0.4) == 512
+    assert depth_after(took=2, waited=1, idle_share=0.4) == 6 * 16
+    assert depth_after(took=2, waited=1, idle_share=0.02) == 8
+    assert depth_after(took=1, waited=0.005, idle_share=0.9) == 8
+    assert depth_after(took=2, waited=1, idle_share=0.4, prefetch_factor=3) == 12
+    assert depth_after(took=90, waited=89, idle_share=0.4) == 256
+
+
+def test_a_slow_sample_counts_if_only_a_wait_for_other_ranks_has_hidden_it():
+    assert depth_after(took=2, waited=-1, idle_share=0.4) == 6 * 16
+    assert depth_after(took=0.9, waited=-1, idle_share=0.4) == 8
 
 
 class Stalling(Noisy):
