@@ -49,10 +49,8 @@ def measure(process):
         "`dist.all_gather` of one tensor": lambda: dist.all_gather(gathered, tensor),
         "a bare all-gather of one tensor": lambda: group.allgather([gathered], [tensor]).wait(),
     }
-    return [
-        race(broadcasts, calls=200, rounds=21, wait=dist.barrier),
-        race(sums, calls=40, rounds=21, wait=dist.barrier),
-    ]
+    # Many short rounds, so that the median leaves out those in which a rank lost its core.
+    return [race(each, calls=10, rounds=201) for each in (broadcasts, sums)]
 
 
 def beside_ours(times):
