@@ -1,4 +1,4 @@
-"""Large ready-made batches from two workers, beside SPDL, and the memory that looking ahead takes."""
+"""Large ready-made batches from workers, beside SPDL, and the memory that looking ahead takes."""
 
 import itertools
 import statistics
