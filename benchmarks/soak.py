@@ -1,5 +1,11 @@
 """Long runs, which must keep memory and descriptors flat."""
 
+import logging
+import os
+import random
+import signal
+import time
+
 import psutil
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -36,6 +42,36 @@ def train(process):
     return rows
 
 
+class Troubled:
+    """Some samples are slow, one raises and one kills its worker."""
+
+    def __len__(self):
+        return 80
+
+    def __getitem__(self, index):
+        if index == 7:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if index == 20:
+            raise OSError("unreadable")
+        time.sleep(0.15 if random.random() < 0.003 else 0)
+        return {"kept": torch.ones(1 << 14), "dropped": torch.ones(1 << 18)}
+
+
+def keep(process, across):
+    logging.disable()
+    options = {"prefetch_bytes": 10**8, "prefetch_next_epoch": across}
+    loader = ddpsync.Loader(Troubled(), shuffle=True, num_workers=2, max_failures=2, **options)
+    kept, rows = [], []
+    for epoch in range(1, 301):
+        for number, batch in enumerate(loader):
+            if number == 39:
+                kept.append(batch["kept"])
+            if number == 20 and epoch in (30, 165, 300):
+                rows.append({"`prefetch_next_epoch`": across} | usage(40 * epoch))
+    assert all(tensor.min() == 1 for tensor in kept)
+    return rows
+
+
 def watch():
     model = torch.nn.Identity()
     for step in ddpsync.Monitor(model).watch(range(1, 1_000_001)):
@@ -48,5 +84,9 @@ def main():
     table(
         "100,000 DDP steps with `Loader`, `sync_and_trim` and `Monitor`: rank 0 and its worker",
         on_ranks(2, train)[0],
+    )
+    table(
+        "300 epochs with failures, keeping 64 KiB of each: rank 0 and its two workers",
+        (row for each in (False, True) for row in on_ranks(2, keep, each)[0]),
     )
     table("A million steps under `Monitor`", watch())

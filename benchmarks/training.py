@@ -6,7 +6,7 @@ import time
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import ddpsync
 from benchmarks import workloads
@@ -88,13 +88,19 @@ def validate(process):
         loader = ddpsync.Loader(dataset, training=False)
         return loader.gather(losses(loader))
 
-    assert torch.equal(sharded(), losses(DataLoader(dataset)))
-    return race(
-        {"ddpsync": sharded, "all of it on each rank": lambda: losses(DataLoader(dataset))},
-        rounds=5,
-        calls=1,
-        wait=dist.barrier,
-    )
+    def distributed_sampler():
+        own = losses(DataLoader(dataset, sampler=DistributedSampler(dataset, shuffle=False)))
+        parts = [torch.empty_like(own) for _ in range(process.world_size)]
+        dist.all_gather(parts, own)
+        return torch.stack(parts, 1).flatten()[: len(dataset)]  # without the repeated samples
+
+    contenders = {
+        "ddpsync": sharded,
+        "`DistributedSampler` and `all_gather`": distributed_sampler,
+        "all of it on each rank": lambda: losses(DataLoader(dataset)),
+    }
+    assert all(torch.equal(sharded(), each()) for each in contenders.values())
+    return race(contenders, rounds=5, calls=1, wait=dist.barrier)
 
 
 def main():

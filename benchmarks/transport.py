@@ -30,9 +30,9 @@ class Repeating:
 def cases():
     """A name, the dataset, the loaders' options and the number of batches to time."""
     for preset in workloads.PRESETS:
-        yield preset, Repeating([workloads.sample(preset)]), {}, 60
+        yield preset, Repeating([workloads.sample(preset)]), {}, 24
     first = Repeating([workloads.sample(workloads.PRESETS[0])])
-    yield "initial_training, own `collate_fn`", first, {"collate_fn": stack_each}, 60
+    yield "initial_training, own `collate_fn`", first, {"collate_fn": stack_each}, 24
     yield "21 cycles", Repeating([workloads.sample(workloads.PRESETS[0], 21)]), {}, 20
     yield (
         "5 to 80 MB, changing",
@@ -83,21 +83,7 @@ def pipelines(dataset, options):
 
 
 def speed_row(name, dataset, options, count):
-    row = compared({"batch": name}, in_turns(pipelines(dataset, options), count))
-    untrimmed = seconds_a_batch(ddpsync.Loader(dataset, num_workers=WORKERS, **options), count)
-    ours, theirs = (first_batches(build) for build in pipelines(dataset, options).values())
-    return row | {
-        "gain on the first 20": f"{theirs / ours:.1f}x",
-        "ddpsync with no spec": duration(untrimmed),
-    }
-
-
-def first_batches(build):
-    """With the start of the workers, and the first use of each slab."""
-    start, batches = time.perf_counter(), iter(build())
-    for _ in itertools.islice(batches, 20):
-        pass
-    return time.perf_counter() - start
+    return compared({"batch": name}, in_turns(pipelines(dataset, options), count))
 
 
 def shared_bytes():
@@ -105,22 +91,6 @@ def shared_bytes():
         line for line in Path("/proc/meminfo").read_text().splitlines() if line.startswith("Shmem:")
     )
     return 1024 * int(line.split()[1])
-
-
-def memory_row(name, dataset, options, count):
-    """The loop is slow here, so both keep all their prefetched batches waiting."""
-    row, pause = (
-        {"batch": name},
-        2 * seconds_a_batch(DataLoader(dataset, num_workers=WORKERS, **options), 4),
-    )
-    for contender, build in pipelines(dataset, options).items():
-        before, peak = shared_bytes(), 0
-        for _ in itertools.islice(build(), 24):
-            time.sleep(pause)
-            peak = max(peak, shared_bytes() - before)
-        del _
-        row[contender] = f"{peak / 1e6:.0f} MB"
-    return row
 
 
 def stack_arrays(samples):
@@ -152,6 +122,7 @@ def overhead_row(workers):
     dataset = Repeating([{"x": torch.ones(4), "label": 1}])
     contenders = {
         "ddpsync": lambda: ddpsync.Loader(dataset, num_workers=workers),
+        "with `max_failures`": lambda: ddpsync.Loader(dataset, num_workers=workers, max_failures=9),
         "`DataLoader`": lambda: DataLoader(dataset, num_workers=workers),
     }
     times = in_turns(contenders, 1000, rounds=21)
@@ -164,10 +135,6 @@ def overhead_row(workers):
 
 
 def main():
+    table("Overhead a batch on tiny samples", map(overhead_row, (0, 2)))
     table(f"A batch from {WORKERS} workers to the loop", itertools.starmap(speed_row, cases()))
     table("The same with nothing to trim", itertools.starmap(other_row, other_values()))
-    table(
-        "Peak shared memory in flight",
-        (memory_row(*case) for case in cases() if not case[2] and case[3] < 100),
-    )
-    table("Overhead a batch on tiny samples", map(overhead_row, (0, 2)))
