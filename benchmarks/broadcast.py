@@ -1,5 +1,8 @@
 """Eight mixed values between two gloo ranks: from one to the other, and summed over both."""
 
+import statistics
+import timeit
+
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -29,6 +32,16 @@ def one_call_each(collective):
     return results
 
 
+def median_calls(contenders):
+    """Times single calls. Where gloo's threads outnumber the cores, some calls stall for
+    milliseconds, and those would decide a mean."""
+    times = {name: [] for name in contenders}
+    for _ in range(100):
+        for name, function in contenders.items():
+            times[name] += timeit.repeat(function, number=1, repeat=10)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
 def measure(process):
     """The bare calls go to the group, as ddpsync's do. The `dist` functions add checks."""
     group, tensor = dist.group.WORLD, torch.ones(3)
@@ -49,8 +62,7 @@ def measure(process):
         "`dist.all_gather` of one tensor": lambda: dist.all_gather(gathered, tensor),
         "a bare all-gather of one tensor": lambda: group.allgather([gathered], [tensor]).wait(),
     }
-    # Many short rounds, so that the median leaves out those in which a rank lost its core.
-    return [race(each, calls=10, rounds=201) for each in (broadcasts, sums)]
+    return median_calls(broadcasts), median_calls(sums)
 
 
 def beside_ours(times):
