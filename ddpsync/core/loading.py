@@ -42,6 +42,10 @@ Properties = Callable[[], dict[str, Any]]
 
 
 class Pass(Protocol):
+    loader: int  # tells loaders apart
+    is_receiving: bool
+    received_at: float
+
     @property
     def is_live(self) -> bool: ...
 
@@ -51,17 +55,10 @@ class Pass(Protocol):
     def properties_at_step(self) -> Properties | None: ...
 
 
-# For each loader with a spec, the pass that has delivered last, in the order of their starts.
-_passes: "weakref.WeakKeyDictionary[Any, weakref.ref[Pass]]" = weakref.WeakKeyDictionary()
+passes: "weakref.WeakSet[Pass]" = weakref.WeakSet()  # over loaders that have a spec
 # A framework knows better which batches its step is on. The last of these answers.
 frameworks: list[Callable[[], list[Properties | None]]] = []
 _REQUIRED: Any = object()
-
-
-def note_delivery(loader: Any, by: Pass) -> None:
-    if _passes.get(loader) is not (reference := weakref.ref(by)):
-        _passes.pop(loader, None)
-        _passes[loader] = reference
 
 
 def current_properties(default: Any = _REQUIRED) -> Any:
@@ -92,9 +89,11 @@ def current_properties(default: Any = _REQUIRED) -> Any:
 
 
 def _at_step() -> list[Properties | None]:
+    if any(each.is_receiving for each in passes):  # the caller may be a thread of the dataset's
+        return []
     if frameworks and (known := frameworks[-1]()):
         return known
-    live = [each for ref in _passes.values() if (each := ref()) is not None and each.is_live]
+    live = sorted((each for each in passes if each.is_live), key=lambda each: each.received_at)
     # A loop that stops at len(loader) never exhausts its iterator.
-    unfinished = [each for each in live if not each.is_finished]
-    return [each.properties_at_step() for each in unfinished or live[-1:]]
+    by_loader = {each.loader: each for each in live if each is live[-1] or not each.is_finished}
+    return [each.properties_at_step() for each in by_loader.values()]

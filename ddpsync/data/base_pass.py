@@ -1,6 +1,7 @@
 """The iterator over a loader: it starts an epoch, hands over its batches and reports each."""
 
 import abc
+import collections
 import dataclasses
 import functools
 import pickle
@@ -50,6 +51,8 @@ class Pass(Iterator[Any]):
         self.length: int | None = None  # this rank's batches in the epoch, if that is known
         # Set by a reader that stays ahead of the step: the batches that it holds back.
         self.held_back: int | None = None
+        self.is_receiving, self.received_at, self.loader = False, 0.0, id(context.history)
+        self._latest: collections.deque[BatchInfo] = collections.deque(maxlen=2)
         self._is_started = False
         self._records = 0
 
@@ -85,7 +88,11 @@ class Pass(Iterator[Any]):
                 bool(other and (other.epoch, other.done) == (own.epoch, own.done))
             )
 
-        received = self._receive() if self._has_more() else None
+        self.is_receiving = True
+        try:
+            received = self._receive() if self._has_more() else None
+        finally:
+            self.is_receiving = False
         if received is None:
             self.is_exhausted = True
             self._record(self._progress.done, is_end=True)
@@ -99,13 +106,15 @@ class Pass(Iterator[Any]):
             if spec:
                 step = self._step_of(number)
                 properties = functools.partial(spec.draw, step, self._settings.training)
-                loading.note_delivery(history, self)
             if self._syncs_later:
                 batch, properties = self._sync(batch, step, header)
         finally:
-            history.latest.append(
-                BatchInfo(number, size, real, indices, header.seconds, time.monotonic(), properties)
+            self.received_at = time.monotonic()
+            info = BatchInfo(
+                number, size, real, indices, header.seconds, self.received_at, properties
             )
+            history.latest.append(info)
+            self._latest.append(info)
         if header.error:
             header.raise_error()
         if self._context.fetcher.tracks_rows:
@@ -114,7 +123,7 @@ class Pass(Iterator[Any]):
 
     @property
     def is_live(self) -> bool:
-        return not self.is_exhausted or self.held_back is not None
+        return bool(self._latest) and (not self.is_exhausted or self.held_back is not None)
 
     @property
     def is_finished(self) -> bool:
@@ -122,8 +131,7 @@ class Pass(Iterator[Any]):
         return not self._has_more()
 
     def properties_at_step(self) -> Properties | None:
-        latest = self._context.history.latest
-        return latest[-1 - (self.held_back or 0)].properties
+        return self._latest[-1 - (self.held_back or 0)].properties
 
     def _start(self) -> None:
         context, position = self._context, self._context.position
@@ -145,6 +153,8 @@ class Pass(Iterator[Any]):
         knows_step = not (context.sampling.is_stream and context.worker_count)
         step = 0 if knows_step or not self._settings.training else None
         self._loading = Loading(self._settings.spec, step, self._settings.training)
+        if self._settings.spec:
+            loading.passes.add(self)
         self._syncs_later = self._loading.syncs_later
         self._sample_order = context.history.sample_order = SampleOrder()
         self._progress = self._begin(progress, seeds, is_nested)._replace(

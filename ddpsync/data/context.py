@@ -32,7 +32,7 @@ class BatchInfo(NamedTuple):
     properties: Properties | None  # None without a spec
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass
 class History:
     """What outlasts a pass, besides the position."""
 

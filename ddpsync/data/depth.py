@@ -40,9 +40,12 @@ class Depth:
 
     def waiting(self, now: float, idle: float, called: float, issued: float) -> None:
         """The step has waited since `called`, for a batch that was asked for at `issued`."""
-        self._consider(now, idle, now - called, now - issued)
+        if not self._follows_pause():
+            self._consider(now, idle, now - called, now - issued)
 
     def received(self, now: float, idle: float, called: float, issued: float, ready: float) -> None:
+        if self._follows_pause():
+            self.watch_from(now, idle)
         late, took = ready - called, ready - max(issued, self._since)
         if late <= 0 and took > _LEAST_LOSS:
             # It may be in time only because the step has waited for another rank's slow sample.
@@ -60,6 +63,13 @@ class Depth:
         if (idle - self._idle) / self._workers >= least:
             self.raise_to(math.ceil(_MARGIN * age / self._pace()))
             self._has_grown = True
+
+    def _follows_pause(self) -> bool:
+        """A pause, as for validation, leaves even too few workers idle."""
+        if self.steps[-1] < _SHORTEST_WAIT:
+            return False
+        usual = statistics.median(self.steps)
+        return self.steps[-1] > 4 * usual and self._pace() > usual
 
     def _pace(self) -> float:
         """The usual time from batch to batch, which the step or the workers may limit."""

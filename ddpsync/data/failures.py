@@ -10,6 +10,7 @@ A worker that dies or exceeds `timeout` is replaced, and its task is issued agai
 marked as bad. The kernel may kill a worker for another's fault, so a death gets a second try.
 """
 
+import itertools
 import logging
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ class Failure(NamedTuple):
     """An entry of `Loader.failures`.
 
     Attributes:
-        index: The sample, or `None` if a worker has died outside any sample.
+        index: The sample, or `None` if no single sample was the cause.
         batch: The number of its batch in this rank's epoch.
         traceback: Where and why it has failed.
     """
@@ -43,9 +44,12 @@ def choose_spares(plan: Plan, rank: int, seed: int, keeps_batches: bool) -> Spar
     turns = turns if len(turns) >= _FEWEST_SPARE_BATCHES else range(len(batches))
     indices: list[Any] = []
     ends: list[int] = []
+    draws = (divmod(_C.random_bits(seed, each), len(turns)) for each in itertools.count())
     while len(indices) < _SPARE_INDICES or len(ends) < _FEWEST_SPARE_BATCHES:
-        choice, turn = divmod(_C.random_bits(seed, len(ends)), len(turns))
+        choice, turn = next(draws)
         begin, end = batches.begin(turns[turn]), batches.begin(turns[turn] + 1)
+        if begin == end:  # a rank's batch in the last step may be all filler
+            continue
         if not keeps_batches:
             begin += choice % (end - begin)
         indices += batches.keys(begin, end if keeps_batches else begin + 1)
@@ -63,7 +67,7 @@ class FailureLog:
     def add(self, header: Header, limit: int, rank: int) -> None:
         """Past the limit, it makes the header an error."""
         for index, traceback in header.failures:
-            name = f"a worker, on batch {header.number}," if index is None else f"sample {index!r}"
+            name = f"batch {header.number}" if index is None else f"sample {index!r}"
             self.entries[name] = Failure(index, header.number, traceback)
             logging.getLogger("ddpsync").warning(
                 "ddpsync: %s has failed on rank %d in epoch %d (%d of max_failures=%d).\n%s",
@@ -76,6 +80,6 @@ class FailureLog:
             )
             header.error = DdpsyncError(
                 f"rank {rank} has had {len(self.entries)} failures in epoch {self.epoch}, and "
-                f"max_failures is {limit}. Repair or remove these samples, or raise the limit. "
+                f"max_failures is {limit}. Mend their causes, or raise the limit. "
                 f"loader.failures has their tracebacks.{listed}"
             )

@@ -3,8 +3,8 @@
 Note [Guessing epochs]
 An epoch's real plan is made only when that epoch starts, so that the program may change anything
 until then. Workers get a guess of it, made on a copy of the sampler. If the real tasks equal the
-guess, the work is kept. If not, it is dropped along with the workers, whose datasets have by then
-received a wrong `set_epoch`. Guesses are made when a pass starts, and never depend on the depth.
+guess, the work is kept. If not, it is dropped, and so are workers whose datasets have received a
+wrong `set_epoch`. Guesses are made when a pass starts, and never depend on the depth.
 """
 
 import collections

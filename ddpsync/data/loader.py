@@ -18,6 +18,7 @@ from ddpsync.core.spec import Spec
 from ddpsync.data import planner, state
 from ddpsync.data.context import BatchInfo, Context, History
 from ddpsync.data.costs import Cost
+from ddpsync.data.depth import USUAL_DEPTH
 from ddpsync.data.failures import Failure
 from ddpsync.data.fetch import Fetcher
 from ddpsync.data.map_pass import MapPass
@@ -162,7 +163,6 @@ class Loader(Generic[Sample]):
             DataLoader([], **{name: getattr(self, name) for name in _TORCH_OPTIONS})  # type: ignore[arg-type]
         except (ValueError, TypeError) as error:
             raise ArgumentError(str(error)) from None
-        self._workers = Workers(self._worker_options())
 
         if training:
             tail = Tail.DROP if drop_last else Tail.REPEAT
@@ -187,7 +187,7 @@ class Loader(Generic[Sample]):
             dataset, bool(shuffle), sampler, batch_sampler, generator_seed, bool(training)
         )
         self._cost, self._group = cost, group
-        self._history = History()
+        self._workers, self._history = Workers(self._worker_options()), History()
         self.position = Position(self.settings.accumulate)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -260,7 +260,10 @@ class Loader(Generic[Sample]):
         ranks = context.ranks(needs_others=False)
         is_ours = len(own_states) in (1, ranks.size)
         self._sampling.load_own_states(own_states[ranks.rank % len(own_states)] if is_ours else {})
-        self._history.stream = self._history.forecast = None
+        self._history.stream = None
+        if any("dataset" in each for each in own_states):  # kept workers have its old state
+            self._history.forecast = None
+            self._workers.restart()
         self.position.restore(progress, seeds)
 
     def current_properties(self) -> dict[str, Any]:
@@ -370,12 +373,19 @@ class Loader(Generic[Sample]):
             budget = int(budget)
         if budget is not None:
             budget = as_integer("prefetch_bytes", budget, 0, 2**62)
+        if (
+            isinstance(self.dataset, IterableDataset)
+            and (options.persistent_workers or options.prefetch_next_epoch)
+            and not self.settings.carries_on
+        ):
+            # Such a stream may go on where a break has left it, and loses what was read ahead.
+            options = options._replace(prefetch_factor=options.prefetch_factor or USUAL_DEPTH)
         return options._replace(max_failures=limit, prefetch_bytes=budget)
 
     def _context(self) -> Context:
         """Attributes may be assigned between passes, as on a `DataLoader`."""
         if (options := self._worker_options()) != self._workers.options:
-            self._workers = Workers(options)
+            self._workers, self._history.forecast = Workers(options), None
         settings = self.settings
         fetcher = Fetcher(
             self.dataset,

@@ -10,12 +10,12 @@ from ddpsync.data.base_pass import Pass, Received
 from ddpsync.data.data_check import require_same_samples
 from ddpsync.data.failures import FailureLog
 from ddpsync.data.forecast import Forecast
-from ddpsync.data.next_epochs import guess_epochs
+from ddpsync.data.next_epochs import guess_epochs, obstacle_to_guessing
 from ddpsync.data.position import Progress, Seeds
-from ddpsync.data.tasks import Task
+from ddpsync.data.tasks import Spares, Task
 from ddpsync.data.workers import Prefetcher, Results
 
-_MOST_WRONG_GUESSES = 3  # in a row. Each costs new workers, which the program has asked to keep.
+_MOST_WRONG_GUESSES = 3  # in a row. Each wastes loading, and may cost new workers.
 
 
 class MapPass(Pass):
@@ -72,7 +72,7 @@ class MapPass(Pass):
                 plans = tuple(plan.shuffled(seed) for plan in progress.plans_left())
                 progress = progress._replace(plans=plans, planned_at=progress.done)
             self._progress = progress
-        if has_twin or (self._context.keeps_workers and not self._forecast):
+        if has_twin or self._context.keeps_workers:
             self._close()
             self._tasks = planner.tasks_of(self._context, progress, self._ranks.rank)
             self._open([], is_beside_another=True)
@@ -90,27 +90,28 @@ class MapPass(Pass):
         if not (tasks.numbers or probed):
             return
         is_kept = context.keeps_workers and not is_beside_another
-        looks_across = (
-            is_kept and context.worker_count and context.workers.options.prefetch_next_epoch
-        )
-        setup = context.workers, context.fetcher.collate_fn, context.fetcher.worker_init_fn
+        looks_across = is_kept and context.workers.options.prefetch_next_epoch
+        setup = context.workers, context.fetcher.collate_fn
         if not (looks_across and not probed and self._take_over_forecast(setup)):
-            guesses = self._guesses() if looks_across else None
-            # Each index goes to the same worker twice.
-            step = self._step_of(tasks.numbers.start)
-            probes = [
-                Task(number, [index], step, self._seeds.shared, tasks.dataset_epoch, is_probe=True)
-                for number, index in enumerate(probed)
-            ]
             # Workers that are kept are seeded once, so their seed cannot depend on the epoch.
             seed = derive_seed(self._seeds.shared if is_kept else tasks.seed, self._ranks.rank)
-            self._results = self._start_workers(
-                itertools.chain(probes, probes, tasks), seed, is_kept and guesses is None
-            )
-            if guesses is not None and isinstance(self._results, Prefetcher):
-                self._forecast = Forecast(self._results, guesses, setup)
+            probes = self._probes(probed)  # each index goes to the same worker twice
+            results = self._start_workers(itertools.chain(probes, probes, tasks), seed, is_kept)
+            self._results = results
+            if looks_across and isinstance(results, Prefetcher) and self._may_guess():
+                guesses = guess_epochs(context, self._progress, self._seeds, self._ranks)
+                self._forecast = Forecast(results, guesses, setup)
         if self._forecast:
             self._forecast.cover(context.workers.depth.most)
+
+    def _probes(self, indices: list[Any]) -> list[Task]:
+        tasks, seed = self._tasks, self._seeds.shared
+        step = self._step_of(tasks.numbers.start)
+        spares = Spares([], None) if tasks.has_spares else None  # so that one that hangs is ended
+        return [
+            Task(number, [index], step, seed, tasks.dataset_epoch, spares=spares, is_probe=True)
+            for number, index in enumerate(indices)
+        ]
 
     def _take_over_forecast(self, setup: Any) -> bool:
         history = self._context.history
@@ -122,22 +123,21 @@ class MapPass(Pass):
             history.wrong_guesses += 1
         return self._forecast is not None
 
-    def _guesses(self) -> Any:
+    def _may_guess(self) -> bool:
         history = self._context.history
         if history.has_stopped_guessing:
-            return None
-        guesses: Any = "several epochs in a row were cut short or differed from the guess"
-        if history.wrong_guesses < _MOST_WRONG_GUESSES:
-            guesses = guess_epochs(self._context, self._progress, self._seeds, self._ranks)
-        if not isinstance(guesses, str):
-            return guesses
-        history.has_stopped_guessing = True
-        logging.getLogger("ddpsync").warning(
-            "ddpsync: prefetch_next_epoch=True keeps the workers of rank %d, but they do not load "
-            "across the end of an epoch, because %s.",
-            *(self._ranks.global_rank, guesses),
-        )
-        return None
+            return False
+        reason = obstacle_to_guessing(self._context)
+        if history.wrong_guesses >= _MOST_WRONG_GUESSES:
+            reason = "several epochs in a row were cut short or differed from the guess"
+        if reason:
+            history.has_stopped_guessing = True
+            logging.getLogger("ddpsync").warning(
+                "ddpsync: prefetch_next_epoch=True keeps the workers of rank %d, but they do not "
+                "load across the end of an epoch, because %s.",
+                *(self._ranks.global_rank, reason),
+            )
+        return not reason
 
     def _indices_to_probe(self) -> list[Any]:
         """Two different ones, from different parts of the order."""

@@ -2,12 +2,16 @@
 
 import ctypes
 import dataclasses
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from multiprocessing.managers import BaseProxy
 from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from torch.utils.data import ConcatDataset, Subset
 
 from ddpsync.core.ranks import Ranks
 from ddpsync.data import planner
@@ -18,6 +22,7 @@ from ddpsync.data.position import Progress, Seeds
 from ddpsync.errors import DdpsyncError
 
 T = TypeVar("T")
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
 class _AlikeRanks(Ranks):
@@ -30,20 +35,30 @@ class _AlikeRanks(Ranks):
         return [compute()] * self.size
 
 
-def guess_epochs(
-    context: Context, progress: Progress, seeds: Seeds, ranks: Ranks
-) -> Iterator[MapTasks] | str:
-    """The tasks of each later epoch in turn, or else why they cannot be guessed."""
+def obstacle_to_guessing(context: Context) -> str | None:
     sampling = context.sampling
+    if not sampling.dataset_receivers and _wraps_receiver(sampling.dataset):
+        raise DdpsyncError(
+            f"the {type(sampling.dataset).__name__} holds a dataset that has set_epoch, which "
+            "could not reach the workers that prefetch_next_epoch=True keeps. Give the outer "
+            "dataset a set_epoch that passes it on, or leave the option out."
+        )
     if draws_each_pass(context):
         return "an evaluation loader without seed= draws a new seed for each pass"
     if sampling.dataset_receivers and _holds_shared_value(sampling.dataset):
         return "the dataset holds a value in shared memory, which an early set_epoch may change"
-    if (copy := sampling.copy_for_guesses()) is None:
-        return "the sampler cannot be copied"
+    return None if sampling.copy_for_guesses() else "the sampler cannot be copied"
+
+
+def guess_epochs(
+    context: Context, progress: Progress, seeds: Seeds, ranks: Ranks
+) -> Iterator[MapTasks]:
+    """The tasks of each later epoch in turn."""
+    sampling = context.sampling.copy_for_guesses()
+    assert sampling is not None
     settings = dataclasses.replace(context.settings, from_rank_zero=False)
-    own = dataclasses.replace(context, sampling=copy, settings=settings, history=History())
-    return _guesses(own, progress, seeds, _AlikeRanks(ranks), sampling.dataset_epoch)
+    own = dataclasses.replace(context, sampling=sampling, settings=settings, history=History())
+    return _guesses(own, progress, seeds, _AlikeRanks(ranks), context.sampling.dataset_epoch)
 
 
 def _guesses(
@@ -69,8 +84,18 @@ def _guesses(
         )
 
 
-def _attributes(dataset: Any) -> dict[str, int]:
-    return {name: id(value) for name, value in getattr(dataset, "__dict__", {}).items()}
+def _attributes(dataset: Any) -> dict[str, Any]:
+    """Which object each is, or for a generator its state."""
+    return {
+        name: pickle.dumps(value) if isinstance(value, _GENERATORS) else id(value)
+        for name, value in getattr(dataset, "__dict__", {}).items()
+    }
+
+
+def _wraps_receiver(dataset: Any) -> bool:
+    inner = [dataset.dataset] if isinstance(dataset, Subset) else []
+    inner = dataset.datasets if isinstance(dataset, ConcatDataset) else inner
+    return any(hasattr(each, "set_epoch") or _wraps_receiver(each) for each in inner)
 
 
 def _holds_shared_value(value: Any, depth: int = 4) -> bool:

@@ -21,6 +21,7 @@ from ddpsync.errors import DdpsyncError
 
 _MILLISECONDS_BETWEEN_CHECKS = 20
 _SECONDS_TO_START = 60  # that a worker gets beyond `timeout`, if samples have clocks of their own
+_HINT = "In training on a map-style dataset, max_failures= replaces samples that fail."
 
 
 class Limits(NamedTuple):
@@ -52,8 +53,11 @@ class _Seat:
 
 
 class Pool:
-    def __init__(self, setup: Setup, context: Any, depth: Depth, limits: Limits) -> None:
-        self._setup, self._context, self._depth, self._limits = setup, context, depth, limits
+    def __init__(self, setup: Setup, depth: Depth, limits: Limits) -> None:
+        self._setup, self._depth, self._limits = setup, depth, limits
+        self.latest_task: Task | None = None  # that has been issued
+        # An exception from a signal handler may leave the bookkeeping half done.
+        self._is_consistent = True
         self._arena, self._process = setup.slabs.arena, os.getpid()
         self._sources: collections.deque[Iterator[Task]] = collections.deque()
         self._jobs: collections.deque[_Job] = collections.deque()  # not yet handed over
@@ -66,8 +70,13 @@ class Pool:
         # It also runs at exit, before multiprocessing would wait for the workers, and never in one.
         self.stop = Finalize(self, _stop, (self._seats, self._arena), exitpriority=10)
         for number in range(setup.workers):
-            self._seats.append(_Seat(Worker(setup, number, context), time.monotonic()))
+            self._seats.append(_Seat(Worker(setup, number), time.monotonic()))
             self._listen_to(self._seats[-1])
+
+    @property
+    def is_usable(self) -> bool:
+        """A forked child must leave its copy of a pool alone."""
+        return self._is_consistent and os.getpid() == self._process
 
     def start(self, tasks: Iterable[Task]) -> None:
         self.abandon()
@@ -79,16 +88,16 @@ class Pool:
         self.extend(tasks)
 
     def extend(self, tasks: Iterable[Task]) -> None:
+        self._is_consistent = False
         self._sources.append(iter(tasks))
         self._issue()
+        self._is_consistent = True
 
     def abandon(self) -> None:
         """Drops all tasks. The nearest still run, or a worker's state would depend on timing."""
-        if self._jobs and os.getpid() == self._process:  # a forked child may drop its copy
-            for seat in self._seats:
-                status = seat.worker.status
-                status.skip_from = self._jobs[0].ticket + self._depth.least
-                status.skip_to, status.needed = self._tickets, self._tickets - 1
+        for seat in self._seats if self._jobs and self.is_usable else ():
+            seat.worker.status.skipped = self._jobs[0].ticket + self._depth.least
+            seat.worker.status.dropped = self._tickets
         for job in self._jobs:
             job.result = None
         self._sources.clear()
@@ -101,9 +110,14 @@ class Pool:
         return bool(self._jobs and self._jobs[0].result)
 
     def next(self) -> tuple[Task, Header, SharedBatch | None]:
-        called_at, job = time.monotonic(), self._jobs[0]
+        if not self.is_usable:
+            raise DdpsyncError(
+                "this iterator was interrupted inside next(), or belongs to another process. Start "
+                "a new pass. To go on in mid-epoch, first load the loader's own state_dict()."
+            )
+        called_at, job, self._is_consistent = time.monotonic(), self._jobs[0], False
         self._depth.steps.append(called_at - self._returned_at)
-        self._collect(0)
+        self._collect()
         while job.result is None:
             self._wait(job, called_at)
         self._jobs.popleft()
@@ -115,6 +129,7 @@ class Pool:
             self._first_batches += 1
             self._depth.watch_from(now, self._idle_until(now))
         self._issue()
+        self._is_consistent = True
         return job.task, *job.result
 
     # Looking ahead
@@ -144,7 +159,7 @@ class Pool:
                 continue
             job, seat = _Job(self._tickets, task, time.monotonic()), self._seat_of(task)
             seat.worker.send(job.ticket, task)
-            self._tickets += 1
+            self._tickets, self.latest_task = self._tickets + 1, task
             self._idle += 0 if seat.jobs else job.issued - seat.idle_since
             self._jobs.append(job)
             seat.jobs.append(job)
@@ -152,14 +167,19 @@ class Pool:
     def _wait(self, job: _Job, called_at: float) -> None:
         seat = self._seat_of(job.task)
         seat.worker.status.needed = job.ticket
-        self._collect(_MILLISECONDS_BETWEEN_CHECKS)
+        self._is_consistent = True
+        self._incoming.poll(_MILLISECONDS_BETWEEN_CHECKS)
+        if self._limits.timeout and not self._incoming.poll(0):
+            self._require_in_time(job, seat, time.monotonic() - called_at)
+        self._is_consistent = False
+        if seat.worker.has_ended:  # a child that it has forked may keep its connection open
+            self._drain(seat)
+        self._collect()
         if job.result is None:
-            now = time.monotonic()
             if self._is_warm:
+                now = time.monotonic()
                 self._depth.waiting(now, self._idle_until(now), called_at, job.issued)
             self._issue()
-            if self._limits.timeout:
-                self._require_in_time(job, seat, now - called_at)
 
     def _idle_until(self, now: float) -> float:
         seats = (
@@ -176,9 +196,8 @@ class Pool:
         self._seats_by_descriptor[seat.worker.connection.fileno()] = seat
         self._incoming.register(seat.worker.connection, select.POLLIN)
 
-    def _collect(self, milliseconds: int) -> None:
-        while events := self._incoming.poll(milliseconds):
-            milliseconds = 0
+    def _collect(self) -> None:
+        while events := self._incoming.poll(0):
             for descriptor, _ in events:
                 self._receive(self._seats_by_descriptor[descriptor])
         for seat in self._seats:
@@ -200,6 +219,12 @@ class Pool:
             self._depth.loads.append(header.seconds)
             job.ready = seat.idle_since
             self._finish(job, header, batch)
+
+    def _drain(self, seat: _Seat) -> None:
+        """Takes the last results of a worker that has ended."""
+        while not seat.is_dead and seat.worker.connection.poll():
+            self._receive(seat)
+        self._stop_listening(seat)
 
     def _stop_listening(self, seat: _Seat) -> None:
         if not seat.is_dead:
@@ -224,20 +249,18 @@ class Pool:
             sample = status.sample if status.ticket == job.ticket and status.since else NO_SAMPLE
             raise DdpsyncError(
                 f"the Loader timed out after {timeout} seconds on rank {self._setup.fetcher.rank}, "
-                f"waiting for {describe_sample(job.task, sample)}. Raise timeout=, or pass "
-                "max_failures= to have such samples replaced."
+                f"waiting for {describe_sample(job.task, sample)}. Raise timeout=. {_HINT}"
             )
 
     def _enforce_timeout(self, seat: _Seat) -> None:
         worker, timeout = seat.worker, self._limits.timeout
         since = worker.status.since
-        if not since or time.monotonic() - since <= timeout:
+        samples = len(seat.jobs[0].task.indices or ()) if worker.status.sample == ALL_SAMPLES else 1
+        if not since or time.monotonic() - since <= timeout * samples:
             return
         worker.ask_for_stack()
         worker.end(patience=0)
-        while not seat.is_dead and worker.connection.poll():
-            self._receive(seat)
-        self._stop_listening(seat)
+        self._drain(seat)
         has_moved_on = worker.status.since != since
         self._recover(seat, None if has_moved_on else f"exceeded timeout={timeout}", is_late=True)
 
@@ -260,7 +283,7 @@ class Pool:
                 return
             self._blame(job, sample, what, old.stack(), is_late)
         self._arena.reclaim(old.pid)
-        seat.worker = Worker(self._setup, number, self._context)
+        seat.worker = Worker(self._setup, number)
         seat.is_dead = seat.has_lost_stream = False
         old.close()
         self._listen_to(seat)
@@ -273,7 +296,7 @@ class Pool:
     def _blame(self, job: _Job, sample: int, what: str, stack: str, is_late: bool) -> None:
         spares, is_second_time = job.task.spares, sample in job.accidents
         if spares is None:
-            self._fail(job, f"{what}. In training, max_failures= replaces such samples.\n{stack}")
+            self._fail(job, f"{what}. {_HINT}\n{stack}")
             return
         job.accidents[sample] = f"{stack}{what}\n"
         if sample == ALL_SAMPLES:
@@ -281,7 +304,7 @@ class Pool:
         elif sample >= 0 and (is_late or is_second_time):
             job.task = job.task._replace(spares=spares._replace(bad=(*spares.bad, sample)))
         is_hopeless = sum(at >= 0 for at in job.accidents) > self._limits.max_failures
-        if is_hopeless or (sample == NO_SAMPLE and is_second_time):
+        if is_hopeless or (sample < 0 and is_second_time):
             self._fail(job, f"{what}, and so did the worker before it.\n{stack}")
 
     def _fail(self, job: _Job, message: str) -> None:

@@ -25,20 +25,27 @@ class SampleReader:
         indices, spares = task.indices or [], task.spares
         header.size = len(indices)
         samples: list[Any] = []
+        cause = None
         try:
             if not (spares and (spares.bad or spares.one_by_one)):
                 return self._read_all(indices, samples)
         except Exception:
             if spares is None:
                 raise
-            if not self._reads_many:
-                header.failures = ((indices[len(samples)], traceback.format_exc()),)
+            cause = traceback.format_exc()
         assert spares is not None
+        if cause and not self._reads_many:
+            header.failures = ((indices[len(samples)], cause),)
         header.indices, samples = self._replace(task, spares, samples, header)
+        if cause and not header.failures:  # no single sample has failed
+            header.failures = ((None, cause),)
         header.size = len(samples)
         self.mark(NO_SAMPLE)
-        # What `__getitems__` returns need not be a list, so its parts cannot be joined.
-        return self._dataset.__getitems__(header.indices) if self._reads_many else samples
+        if not self._reads_many:
+            return samples
+        if all(isinstance(part, list) for part in samples):
+            return list(itertools.chain(*samples))
+        return self._read_all(header.indices, [])  # it collates, so its parts cannot be joined
 
     def mark(self, sample: int) -> None:
         self.status.sample, self.status.since = sample, time.monotonic()

@@ -98,7 +98,7 @@ class Sampling:
     def _copied_sampler(self) -> Any:
         try:
             return copy.deepcopy(self.sampler, {id(self.dataset): self.dataset})
-        except (TypeError, RuntimeError):
+        except Exception:
             return None
 
     def _with(self, dataset: Any, sampler: Any) -> "Sampling":

@@ -114,7 +114,11 @@ class StreamPass(Pass):
         """Gets a reader to the next batch, by reading the stream again if none is there."""
         stored, target = self._progress.rounds[self._ranks.rank], self._number()
         kept = self._context.history.stream if self._carries_on else None
-        if kept and (*kept.round[:2], kept.number) == (*stored[:2], target):
+        if (
+            kept
+            and not kept.has_lost_worker
+            and (*kept.round[:2], kept.number) == (*stored[:2], target)
+        ):
             self._reader = kept
             return stored
         reader = self._open(stored)

@@ -12,6 +12,7 @@ from ddpsync.data.data_check import FIRST_SAMPLES
 from ddpsync.data.position import Round
 from ddpsync.data.tasks import Header, StreamStart, Task
 from ddpsync.data.workers import Results
+from ddpsync.errors import DdpsyncError
 
 
 @dataclasses.dataclass
@@ -46,6 +47,7 @@ class StreamReader:
         self.round = round_
         self.number = round_.start  # of the next batch
         self._tasks = tasks
+        self.has_lost_worker = False
         self._samples: list[tuple[int, dict[str, int]]] = []  # the first of each worker
         self._results = start_workers(tasks)
 
@@ -57,6 +59,9 @@ class StreamReader:
             _, header, batch = self._results.next()
             if header.size or header.error:
                 self.number += 1
+                self.has_lost_worker |= bool(self._tasks.workers) and isinstance(
+                    header.error, DdpsyncError
+                )
                 self._samples += [(header.worker, sample) for sample in header.samples or ()]
                 return header, batch
         return None

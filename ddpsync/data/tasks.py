@@ -90,12 +90,9 @@ class Status(ctypes.Structure):
         ("since", ctypes.c_double),  # when it began on that sample, or 0 while it is not loading
         # Written by the training process.
         ("needed", ctypes.c_int64),  # the latest ticket that the step has waited for
-        ("skip_from", ctypes.c_int64),
-        ("skip_to", ctypes.c_int64),
+        ("dropped", ctypes.c_int64),  # nobody wants the batches of the tickets before this one
+        ("skipped", ctypes.c_int64),  # and from this one on, those need not be loaded
     )
-
-    def skips(self, ticket: int) -> bool:
-        return bool(self.skip_from <= ticket < self.skip_to)
 
 
 def describe_sample(task: Task, sample: int) -> str:

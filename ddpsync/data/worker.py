@@ -38,6 +38,13 @@ class Setup(NamedTuple):
     slabs: Slabs
     workers: int
     seed: int
+    context: Any  # of multiprocessing
+
+
+class _Start(NamedTuple):
+    number: int
+    parent: int | None  # None if that is not the training process
+    outlives_sigterm: bool
 
 
 class Result(NamedTuple):
@@ -49,15 +56,17 @@ class Result(NamedTuple):
 class Worker:
     """It answers each task with one result, in order."""
 
-    def __init__(self, setup: Setup, number: int, context: Any) -> None:
+    def __init__(self, setup: Setup, number: int) -> None:
         self.status: Status = RawValue(Status)
         self.connection, theirs = multiprocessing.Pipe()
         self._stacks, stacks = multiprocessing.Pipe(duplex=False)
         self._unsent: collections.deque[bytes] = collections.deque()
         self._room = select.poll()
         self._room.register(self.connection, select.POLLOUT)
-        self._process = context.Process(
-            target=_serve, args=(setup, number, self.status, theirs, stacks), daemon=True
+        parent = None if setup.context.get_start_method() == "forkserver" else os.getpid()
+        start = _Start(number, parent, callable(signal.getsignal(signal.SIGTERM)))
+        self._process = setup.context.Process(
+            target=_serve, args=(setup, start, self.status, theirs, stacks), daemon=True
         )
         with theirs, stacks, _garbage_kept_from_children(), _on_the_host():
             self._process.start()
@@ -69,7 +78,7 @@ class Worker:
 
     def flush(self) -> None:
         """A worker that hangs may read nothing, and must not block us."""
-        with contextlib.suppress(OSError):  # its death shows in `results`
+        with contextlib.suppress(OSError):  # its death shows in `receive`
             while self._unsent and self._room.poll(0):
                 self.connection.send_bytes(self._unsent.popleft())
 
@@ -81,8 +90,12 @@ class Worker:
             return None
         return Result(*pickle.loads(message))
 
+    @property
+    def has_ended(self) -> bool:
+        return self._process.exitcode is not None
+
     def ask_to_stop(self) -> None:
-        self.status.skip_from, self.status.skip_to = 0, 2**62
+        self.status.skipped, self.status.dropped = 0, 2**62
         # Closing would not do, as forked processes have copies of this end.
         with socket.fromfd(self.connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as ours:
             ours.shutdown(socket.SHUT_RDWR)
@@ -94,9 +107,11 @@ class Worker:
 
     def end(self, patience: float) -> str:
         """Kills it after `patience`, and says how it has ended."""
-        self._process.join(patience)
-        self._process.kill()
-        self._process.join(1)  # if it is stuck in the kernel, it will still never run again
+        if not self.has_ended:
+            self._process.join(patience)
+        if not self.has_ended:
+            self._process.kill()
+            self._process.join(1)  # if it is stuck in the kernel, it will still never run again
         code = self._process.exitcode
         if code is not None and code >= 0:
             return f"exited with code {code}"
@@ -115,19 +130,24 @@ class Worker:
 
 
 def _serve(
-    setup: Setup, number: int, status: Status, connection: Connection, stacks: Connection
+    setup: Setup, start: _Start, status: Status, connection: Connection, stacks: Connection
 ) -> None:
     with contextlib.suppress(KeyboardInterrupt, ConnectionError):  # the training process reports
-        _torch_private.become_worker(number, setup.workers, setup.seed, setup.fetcher.dataset)
+        _torch_private.become_worker(start.number, setup.workers, setup.seed, setup.fetcher.dataset)
+        # Schedulers signal every process of a job. One that handles this still needs its batches.
+        if start.outlives_sigterm:
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            signal.siginterrupt(signal.SIGTERM, False)
         faulthandler.disable()  # an inherited one would not take the signals back from torch
         faulthandler.enable(stacks.fileno(), all_threads=False)
         faulthandler.register(_SHOW_STACK, stacks.fileno(), all_threads=False)
         inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
-        setup.fetcher.start_worker(number, status)
+        parent = start.parent or os.getppid()
+        threading.Thread(target=_listen, args=(connection, inbox, parent), daemon=True).start()
+        setup.fetcher.start_worker(start.number, status)
         for ticket, task in map(pickle.loads, iter(inbox.get, b"")):
             header, location = Header(), None
-            if not status.skips(ticket):
+            if not status.skipped <= ticket < status.dropped:
                 status.sample, status.ticket, status.since = NO_SAMPLE, ticket, time.monotonic()
                 header, location = _load(setup, task, status)
             try:
@@ -145,16 +165,16 @@ def _load(setup: Setup, task: Task, status: Status) -> tuple[Header, Location | 
         return header, None
     try:
         store = setup.slabs.prepare(batch, by_value=task.spares is not None)
-        while not (status.skips(ticket) or (location := store(ticket <= status.needed))):
+        while ticket >= status.dropped and not (location := store(ticket <= status.needed)):
             time.sleep(_SECONDS_BETWEEN_CLAIMS)
     except Exception as error:
         header.error = setup.fetcher.as_result(error, task)
     return header, location
 
 
-def _listen(connection: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
+def _listen(connection: Connection, inbox: "queue.SimpleQueue[bytes]", parent: int) -> None:
     """Takes tasks while the worker is busy, and ends it if the training process has gone."""
-    parent, incoming = os.getppid(), select.poll()
+    incoming = select.poll()
     incoming.register(connection, select.POLLIN)
     with contextlib.suppress(EOFError, OSError):
         while os.getppid() == parent:

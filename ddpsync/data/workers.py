@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -76,17 +77,30 @@ class Workers:
         is_persistent: bool,
     ) -> "Prefetcher":
         run = self._persistent if is_persistent else None
+        if run and not run.suits(fetcher):
+            self.restart()
+            run = None
         if run is None:
             routes = self._idle_routes
-            route = routes.pop() if routes else _Route(self.depth, device, self._pinning())
+            route = (
+                routes.pop()
+                if routes and routes[0].is_ours
+                else _Route(self.depth, device, self._pinning())
+            )
             run = _Run(
-                self._pool(fetcher, route.slabs, seed), route, None if is_persistent else routes
+                self._pool(fetcher, route.slabs, seed), route, routes, fetcher, is_persistent
             )
         if is_persistent:
             self._persistent = run
         run.passes += 1
         run.pool.start(tasks)
         return Prefetcher(run, device)
+
+    def restart(self) -> None:
+        """Has the next pass start new workers, with a new copy of the dataset."""
+        if self._persistent:
+            self._persistent.end()
+        self._persistent = None
 
     def _pool(self, fetcher: Fetcher, slabs: Slabs, seed: int) -> Pool:
         options, context = self.options, self.options.multiprocessing_context
@@ -95,9 +109,9 @@ class Workers:
         # The workers' seeds are those that `DataLoader` would derive from this one.
         generator = torch.Generator().manual_seed(seed)
         seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
-        setup = Setup(fetcher, slabs, options.num_workers, seed)
+        setup = Setup(fetcher, slabs, options.num_workers, seed, context)
         limits = Limits(options.timeout, options.prefetch_bytes, options.max_failures)
-        return Pool(setup, context, self.depth, limits)
+        return Pool(setup, self.depth, limits)
 
     def _pinning(self) -> Callable[[Any], Any] | None:
         options = self.options
@@ -139,7 +153,11 @@ class _Route:
         self._uploader = Uploader(self.slabs, gpu, depth.least) if gpu else None
         self._pin = pin
         self._pinner = concurrent.futures.ThreadPoolExecutor(1) if pin else None
-        self.overlaps_step = bool(gpu or pin)
+        self.overlaps_step, self._process = bool(gpu or pin), os.getpid()
+
+    @property
+    def is_ours(self) -> bool:
+        return self._process == os.getpid()
 
     def start(self, batch: SharedBatch, device: torch.device | None) -> Callable[[], Any]:
         """Calling the result gives the batch as the loop is to have it."""
@@ -163,8 +181,27 @@ class _Run:
 
     pool: Pool
     route: _Route
-    lender: list[_Route] | None  # where the route goes after the one pass
+    idle_routes: list[_Route]
+    fetcher: Fetcher
+    is_persistent: bool
     passes: int = 0
+    latest_task: Task | None = None  # whose batch has been handed over
+
+    def suits(self, fetcher: Fetcher) -> bool:
+        """Whether its workers can serve another pass."""
+        issued, received = self.pool.latest_task, self.latest_task
+        # A wrong guess may have moved their datasets to another epoch.
+        is_ahead = issued and received and issued.indices and issued.epoch != received.epoch
+        return (
+            self.pool.is_usable and not is_ahead and fetcher.collate_fn == self.fetcher.collate_fn
+        )
+
+    def end(self) -> None:
+        self.passes += 1
+        self.pool.abandon()
+        self.pool.stop()
+        if not self.idle_routes:
+            self.idle_routes.append(self.route)
 
 
 Delivery = tuple[Task, Header, Callable[[], Any]]
@@ -181,10 +218,17 @@ class Prefetcher:
     def next(self) -> tuple[Task, Header, Any]:
         run = self._own_run()
         (task, header, finish), self._ahead = self._ahead or self._receive(run), None
-        batch = finish()
+        run.latest_task, batch = task, None
+        try:
+            batch = finish()
+        except Exception as error:
+            header.error = error
         if run.route.overlaps_step and run.pool.is_ready:
             self._ahead = self._receive(run)
-        return task, header, batch
+        try:
+            return task, header, batch
+        finally:
+            del header  # an error's traceback holds this frame
 
     def extend(self, tasks: Iterable[Task]) -> None:
         self._own_run().pool.extend(tasks)
@@ -194,11 +238,10 @@ class Prefetcher:
         run, self._run, self._ahead = self._run, None, None
         if run is None or run.passes != self._pass or is_exiting():
             return
-        run.pool.abandon()
-        if run.lender is not None:
-            run.pool.stop()
-            if not run.lender:
-                run.lender.append(run.route)
+        if run.is_persistent:
+            run.pool.abandon()
+        else:
+            run.end()
 
     def _own_run(self) -> _Run:
         if self._run is None or self._run.passes != self._pass:

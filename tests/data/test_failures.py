@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from torch.utils.data import IterableDataset, RandomSampler, Subset, default_collate
 
 from ddpsync import ArgumentError, Loader
+from ddpsync.data.failures import choose_spares
+from ddpsync.data.plan import Layout, Tail
 from tests.helpers import Noisy, assert_same, everyone, joined, refused, wait_until
 
 
@@ -171,7 +173,7 @@ def test_a_worker_that_is_killed_while_idle_loses_nothing():
     worker = next(batches)[0]
     wait_until(
         lambda: (
-            batches._results._run.pool._collect(0)
+            batches._results._run.pool._collect()
             or not any(seat.jobs for seat in batches._results._run.pool._seats)
         )
     )
@@ -206,3 +208,31 @@ def test_bad_limits_are_refused():
         Loader(Stream(), max_failures=1)
     with pytest.raises(ArgumentError, match="max_failures"):
         Loader(range(3), max_failures=-1)
+
+
+@given(
+    st.integers(1, 40), st.integers(1, 5), st.integers(1, 4), st.sampled_from(Tail), st.booleans()
+)
+def test_every_rank_of_any_plan_has_spares(length, ranks, size, tail, keeps_batches):
+    plan = Layout(ranks, size, False, tail).plan(range(length))
+    for rank in range(ranks):
+        spares = choose_spares(plan, rank, length, keeps_batches)
+        assert len(spares.indices) >= 64 and set(spares.indices) <= set(range(length))
+
+
+@pytest.mark.ranks(2, backends=["gloo"])
+def test_the_data_check_passes_over_a_sample_that_hangs(process):
+    loader = Loader(Faulty(16, [0], "hang"), num_workers=1, timeout=0.5, max_failures=1)
+    assert len(list(loader)) == 8 and everyone(failed(loader)) == [[0], []]
+
+
+def test_a_batch_that_fails_only_as_a_whole_is_logged_and_loaded():
+    class Busy(Noisy):
+        def __getitems__(self, indices):
+            if indices == [2, 3]:
+                raise OSError("busy")
+            return [self[index] for index in indices]
+
+    loader = Loader(Busy(6), 2, max_failures=1)
+    assert indices(loader) == [[0, 1], [2, 3], [4, 5]]
+    assert [(each.index, each.batch) for each in loader.failures] == [(None, 1)]

@@ -10,7 +10,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    Subset,
+    WeightedRandomSampler,
+)
 
 from ddpsync import ArgumentError, Loader
 from ddpsync.data.depth import Depth
@@ -47,6 +53,16 @@ def test_depth_grows_only_if_the_step_has_waited_while_workers_were_idle():
 def test_a_slow_sample_counts_if_only_a_wait_for_other_ranks_has_hidden_it():
     assert depth_after(took=2, waited=-1, idle_share=0.4) == 6 * 16
     assert depth_after(took=0.9, waited=-1, idle_share=0.4) == 8
+
+
+def test_a_pause_does_not_count_as_idle_time_of_too_few_workers():
+    depth = Depth(4, None)
+    depth.steps.extend([0.01] * 31 + [5])
+    depth.loads.extend([0.5] * 256)
+    depth.received(now=10, idle=20, called=10, issued=4, ready=5)
+    depth.steps.append(0.01)
+    depth.received(now=10.6, idle=20, called=10.1, issued=10, ready=10.6)
+    assert depth.batches == 8
 
 
 class Stalling(Noisy):
@@ -120,6 +136,13 @@ def test_a_batch_larger_than_the_budget_arrives(device, budget):
         assert_same(list(loader), [dataset[index] for index in range(9)])
 
 
+def test_the_budget_holds_after_a_break():
+    dataset, budget = [torch.ones(1 << 18)] * 30, 4 << 20
+    loader = Loader(dataset, num_workers=4, prefetch_bytes=budget, persistent_workers=True)
+    for length in (5, 30):
+        assert all(slab_bytes() <= budget + 8192 for _ in itertools.islice(loader, length))
+
+
 def test_persistent_workers_that_wait_for_the_budget_survive_a_break():
     loader = Loader(Cycles(12), num_workers=2, prefetch_bytes=1, persistent_workers=True)
     for length in (3, 12, 2, 12):
@@ -179,7 +202,8 @@ class Rerolled(Noisy):
         self.loads = torch.zeros(100, length).share_memory_()
 
     def set_epoch(self, epoch):
-        self.epoch, self.roll = epoch, self.generator.rand()
+        if epoch != self.epoch:
+            self.epoch, self.roll = epoch, self.generator.rand()
 
     def __getitem__(self, index):
         self.loads[self.epoch, index] += 1
@@ -281,10 +305,15 @@ def test_a_resume_is_exact_while_later_epochs_are_loading(device):
     assert_same([list(resumed), list(resumed)], [list(batches), list(loader)])
 
 
-def test_a_loop_that_always_breaks_keeps_its_workers_in_the_end(caplog):
-    loader = Loader(range(9), num_workers=1, collate_fn=own_process, prefetch_next_epoch=True)
-    workers = [set(itertools.islice(loader, 3)) for _ in range(6)]
-    assert workers[3] == workers[5] and caplog.text.count("cut short") == 1
+def test_a_loop_that_always_breaks_keeps_its_workers_and_their_generators(caplog):
+    loader = Loader(Stalling(20, ahead=0), num_workers=1, prefetch_next_epoch=True)
+    draws = [batch["own"].item() for _ in range(6) for batch in itertools.islice(loader, 3)]
+    assert len(set(draws)) == 18 and caplog.text.count("cut short") == 1
+
+
+def test_a_wrapper_that_hides_set_epoch_is_refused():
+    with refused("the Subset holds a dataset that has set_epoch"):
+        list(Loader(Subset(Rerolled(4), [0, 1]), num_workers=1, prefetch_next_epoch=True))
 
 
 class SharedEpoch:

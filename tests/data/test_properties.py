@@ -1,5 +1,7 @@
 """`current_properties()` in the training loop."""
 
+import concurrent.futures
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -62,3 +64,27 @@ def test_other_loaders_do_not_see_them_while_loading():
             Loader([0], collate_fn=collate),
         ):
             assert list(inner) == ["none"]
+
+
+def test_an_inner_pass_of_one_batch_is_not_taken_for_the_outer():
+    for _ in Loader(range(2), spec=STEP_SPEC):
+        for _ in Loader(range(1), spec=Spec({"coin": Bernoulli(0.5)}), training=False):
+            with refused("2 Loaders"):
+                current_properties()
+        break
+
+
+def test_a_peek_inside_the_loop_changes_nothing():
+    loader = Loader(range(4), spec=STEP_SPEC)
+    for step, _ in enumerate(loader):
+        if step == 2:
+            next(iter(loader))
+        assert current_properties() == {"step": step}
+
+
+def test_a_thread_of_the_dataset_never_gets_the_last_steps():
+    def collate(samples):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(current_properties, "none").result()
+
+    assert list(Loader(range(3), spec=STEP_SPEC, collate_fn=collate)) == ["none"] * 3

@@ -152,3 +152,83 @@ def test_a_forked_child_that_drops_the_iterator_leaves_the_workers_alone():
     child.start()
     child.join()
     assert indices_of(batches[0]) == list(range(1, 50))
+
+
+def test_workers_outlive_a_sigterm_that_the_program_handles():
+    before = signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        assert indices_of(Loader(Dying(signal.SIGTERM), num_workers=2)) == list(range(8))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def test_a_dead_worker_is_noticed_while_a_child_of_its_own_lives():
+    reader, writer = os.pipe()
+
+    def collate(samples):
+        if os.fork() == 0:
+            os.read(reader, 1)
+        os._exit(3)
+
+    with refused("exited with code 3"):
+        next(iter(Loader([0], num_workers=1, collate_fn=collate)))
+    os.write(writer, b"x"), os.close(reader), os.close(writer)
+
+
+def test_an_interrupt_inside_next_never_gives_another_pass_wrong_batches(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    loader = Loader(range(9), num_workers=2, persistent_workers=True)
+    batches = iter(loader)
+    next(batches), next(batches)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("ddpsync.data.pool.SharedBatch", interrupt)
+        list(batches)
+    with refused("interrupted"):
+        next(batches)
+    del batches
+    assert indices_of(loader) == list(range(9))
+
+
+class Unopenable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def test_a_batch_that_cannot_be_opened_costs_only_itself():
+    batches = iter(Loader([0, Unopenable()], None, num_workers=1, prefetch_next_epoch=True))
+    assert next(batches) == 0
+    with pytest.raises(ValueError, match="no number"):
+        next(batches)
+    assert list(batches) == []
+
+
+def test_a_forked_child_starts_workers_of_its_own():
+    loader = Loader(range(9), num_workers=1, persistent_workers=True)
+    list(loader)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(indices_of(loader) != list(range(9)))
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 0 and indices_of(loader) == list(range(9))
+
+
+class DyingOnce(IterableDataset):
+    def __init__(self):
+        self.has_died = torch.zeros(2).share_memory_()
+
+    def __iter__(self):
+        for number in range(get_worker_info().id, 1000, 2):
+            if number == 3 and not self.has_died[0]:
+                self.has_died[0] = 1
+                os._exit(1)
+            yield number
+
+
+def test_a_stream_that_carries_on_gets_its_dead_worker_back_in_the_next_epoch():
+    loader = Loader(DyingOnce(), num_workers=2, steps_per_epoch=4, check_data=False)
+    with refused("worker 1"):
+        list(loader)
+    assert indices_of(loader) == [4, 5, 6, 7]
