@@ -12,6 +12,7 @@ NAMES = [
     "plan",
     "coverage",
     "transport",
+    "containers",
     "cache",
     "monitor",
     "calls",

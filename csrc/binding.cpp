@@ -19,6 +19,7 @@ PYBIND11_MODULE(_C, module) {
     }
   });
   module.attr("HAS_CUDA_KERNEL") = gpu::kHasKernel;
+  bind_tree(module);
   bind_trim(module);
   bind_channel(module);
   bind_broadcast(module);

@@ -1,6 +1,7 @@
 // What the files that face Python have in common.
 #pragma once
 
+#include <pybind11/numpy.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -12,6 +13,7 @@
 namespace ddpsync {
 
 // Each area adds its own names to the module.
+void bind_tree(py::module_& module);
 void bind_trim(py::module_& module);
 void bind_channel(py::module_& module);
 void bind_broadcast(py::module_& module);

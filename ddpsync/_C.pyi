@@ -8,6 +8,14 @@ _Tree = TypeVar("_Tree")
 
 HAS_CUDA_KERNEL: bool
 
+# csrc/core/tree.cpp
+def set_container_hooks(
+    open: Callable[[Any], Any],
+    write: Callable[[Any, dict[str, Any]], None],
+    movable: type,
+    move: Callable[[Any, torch.device], Any],
+) -> None: ...
+
 # csrc/core/trim.cpp
 VIEW: int
 PACK: int
@@ -64,6 +72,10 @@ class Payload:
     has_other_tensors: bool
     def take(self, value: object, /) -> int | None: ...
     def copy_pieces(self) -> list[Any]: ...
+    def find_movables(self, tree: Any) -> list[Any]: ...
+    def keep_on_host(self) -> None: ...
+
+def reusable_bytes(count: int) -> torch.Tensor: ...
 
 # csrc/data/records.cpp
 def write_record(payload: Payload, skeleton: bytes) -> bytes: ...

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils import _pytree
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import pin_memory as _pin_memory
@@ -13,6 +14,7 @@ from torch.utils.data.datapipes import datapipe
 collate = _collate.collate
 collate_functions = _collate.default_collate_fn_map
 pin_memory = _pin_memory.pin_memory
+pytree_nodes = _pytree.SUPPORTED_NODES
 ExceptionWrapper = torch._utils.ExceptionWrapper
 
 
@@ -32,6 +34,17 @@ def picklable_pipe(dataset: Any) -> Any:
         return datapipe._IterDataPipeSerializationWrapper(dataset)
     is_pipe = isinstance(dataset, datapipe.MapDataPipe)
     return datapipe._MapDataPipeSerializationWrapper(dataset) if is_pipe else dataset
+
+
+def replace_shared_storages(allocate: Callable[[int], torch.UntypedStorage]) -> None:
+    """Has `allocate` stand in for the shared memory that collate functions ask for in a worker."""
+    original = torch.UntypedStorage._new_shared
+
+    def new_storage(size: int, *, device: Any = "cpu") -> Any:
+        is_on_host = torch.device(device).type == "cpu"
+        return allocate(size) if is_on_host else original(size, device=device)
+
+    torch.UntypedStorage._new_shared = staticmethod(new_storage)  # type: ignore[method-assign]
 
 
 def default_store() -> Any:

@@ -1,6 +1,8 @@
 // Decides which leaves of a tree have a recycling dimension, and checks that they agree on it.
 #pragma once
 
+#include <forward_list>
+
 #include "core/pack.h"
 #include "core/tree.h"
 
@@ -31,10 +33,18 @@ struct Rules {
   }
 };
 
+// The shape of a tensor in a lazy stack, as the stack shows it.
+struct StackedShape {
+  c10::DimVector sizes;
+  c10::DimVector own_dims;  // the tensor's dimension for each; -1 for those of the stack
+};
+
 struct Leaf {
   int node;
-  const at::Tensor* tensor;
+  const at::Tensor* tensor;  // null for a numpy array
   Deferred* deferred;
+  at::IntArrayRef sizes;  // those that `dim` refers to
+  const StackedShape* stacked = nullptr;
   std::optional<Cut> cut;  // of a static leaf, its one cycle
   bool is_static = false;  // not skipped, yet without cycles to drop
 
@@ -44,11 +54,17 @@ struct Leaf {
 
 struct Cuts {
   c10::SmallVector<Leaf, 16> leaves;  // all tensors, skipped ones too
+  std::vector<Leaf> arrays;           // the numeric ones that are not skipped
   int64_t cycles = 0;                 // how many the batch holds
   int64_t batch_size = -1;            // the leading size that the trimmed leaves share, if any
   std::optional<at::Device> device;   // of the first trimmed leaf
 
   Cuts(Tree& tree, const Rules& rules);
+
+ private:
+  void measure(const Tree& tree, Leaf& leaf);
+
+  std::forward_list<StackedShape> stacked_shapes_;
 };
 
 }  // namespace ddpsync

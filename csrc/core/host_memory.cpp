@@ -110,10 +110,14 @@ at::Allocator* host_allocator() {
   return &ReusingAllocator::instance();
 }
 
+void size_host_reserve(size_t bytes) {
+  ReusingAllocator::instance().record_pack(bytes);
+}
+
 void size_host_reserve(const std::vector<at::Tensor>& packed) {
   size_t bytes = 0;
   for (const at::Tensor& tensor : packed) bytes += tensor.is_cpu() ? tensor.nbytes() : 0;
-  ReusingAllocator::instance().record_pack(bytes);
+  size_host_reserve(bytes);
 }
 
 }  // namespace ddpsync

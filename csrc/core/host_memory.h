@@ -14,6 +14,7 @@ namespace ddpsync {
 at::Allocator* host_allocator();
 
 // Records a pack, whose size bounds the memory that waits.
+void size_host_reserve(size_t bytes);
 void size_host_reserve(const std::vector<at::Tensor>& packed);
 
 }  // namespace ddpsync

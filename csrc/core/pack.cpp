@@ -100,20 +100,23 @@ int64_t Layout::bytes() const {
   return c10::multiply_integers(sizes) * static_cast<int64_t>(c10::elementSize(dtype));
 }
 
+void Layout::make_dense(std::optional<int64_t> cycle_dim) {
+  strides.resize(sizes.size());
+  int64_t stride = 1;
+  for (int64_t dim = static_cast<int64_t>(sizes.size()) - 1; dim >= 0; --dim) {
+    if (dim == cycle_dim) continue;
+    strides[dim] = stride;
+    stride *= std::max<int64_t>(sizes[dim], 1);
+  }
+  if (cycle_dim) strides[*cycle_dim] = stride;
+}
+
 Layout Source::layout() const {
   Layout layout{c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides()),
                 tensor.scalar_type()};
   if (!cut && samples.empty() && tensor.is_non_overlapping_and_dense()) return layout;
-  int64_t stride = 1;
-  for (int64_t dim = tensor.dim() - 1; dim >= 0; --dim) {
-    if (cut && dim == cut->dim) continue;
-    layout.strides[dim] = stride;
-    stride *= std::max<int64_t>(layout.sizes[dim], 1);
-  }
-  if (cut) {
-    layout.sizes[cut->dim] = cut->keep;
-    layout.strides[cut->dim] = stride;
-  }
+  if (cut) layout.sizes[cut->dim] = cut->keep;
+  layout.make_dense(cut ? std::optional(cut->dim) : std::nullopt);
   return layout;
 }
 

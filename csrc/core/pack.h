@@ -27,6 +27,8 @@ struct Layout {
   at::ScalarType dtype;
 
   int64_t bytes() const;
+  // Sets the strides: row-major, except that the dimension of the cycles, if any, is outermost.
+  void make_dense(std::optional<int64_t> cycle_dim);
 };
 
 // A tensor that is yet to be copied: a plain tensor or a stack of them, whole or cut.

@@ -7,17 +7,36 @@ namespace {
 
 using Kind = Tree::Kind;
 constexpr int kMaxDepth = 64;
+constexpr const char* kUsePlainContainer = "Use a dict, list, tuple or dataclass there.";
 
-// `leaf_type` remembers the last other type that proved to be a leaf, as asking Python is slow.
-Kind kind_of(py::handle value, PyTypeObject*& leaf_type) {
+// See ddpsync/core/containers.py.
+struct {
+  py::handle open, write, movable, move;
+} hooks;
+
+bool is_scalar(py::handle value) {
+  PyObject* object = value.ptr();
+  return value.is_none() || PyUnicode_Check(object) || PyLong_Check(object) ||
+         PyFloat_Check(object);
+}
+
+// The kind of the commonest values, which are told apart without asking Python.
+// `leaf_type` remembers the last other type that proved to be a leaf.
+std::optional<Kind> obvious_kind(py::handle value, PyTypeObject* leaf_type) {
   PyObject* object = value.ptr();
   if (PyDict_CheckExact(object)) return Kind::kDict;
   if (is_tensor(value) || Py_TYPE(object) == leaf_type) return Kind::kLeaf;
+  if (PyList_CheckExact(object)) return Kind::kList;
+  if (PyTuple_CheckExact(object)) return Kind::kTuple;
+  if (is_scalar(value) || py::isinstance<py::array>(value)) return Kind::kLeaf;
+  return std::nullopt;
+}
+
+// The kind of any other value that is no custom container.
+Kind other_kind(py::handle value, PyTypeObject*& leaf_type) {
+  PyObject* object = value.ptr();
   if (PyList_Check(object)) return Kind::kList;
   if (PyTuple_Check(object)) return Kind::kTuple;
-  if (value.is_none() || PyUnicode_Check(object) || PyLong_Check(object) || PyFloat_Check(object)) {
-    return Kind::kLeaf;
-  }
   if (py::isinstance(value, library().mapping)) return Kind::kMapping;
   if (py::hasattr(py::type::handle_of(value), "__dataclass_fields__")) return Kind::kDataclass;
   leaf_type = Py_TYPE(object);
@@ -32,7 +51,7 @@ std::string_view utf8(py::handle text) {
 }
 
 void append_step(std::string& path, const Tree::Node& node) {
-  if (node.parent > 0) path += '/';
+  if (!path.empty()) path += '/';
   if (!node.key) {
     path += std::to_string(node.position);
   } else if (const auto text = PyUnicode_Check(node.key.ptr()) ? utf8(node.key) : "";
@@ -89,6 +108,18 @@ py::object rebuild_container(const Tree::Node& node, const py::dict& items) {
 
 }  // namespace
 
+template <class Call>
+py::object Tree::attempt(int index, const char* what, const char* fix, Call call) const {
+  try {
+    return call();
+  } catch (const py::error_already_set& error) {
+    const py::object out_of_memory = py::module_::import("torch").attr("OutOfMemoryError");
+    if (!error.matches(PyExc_Exception) || error.matches(out_of_memory)) throw;
+    fail("cannot ", what, " the ", type_name(nodes_[index].value), " at ", name(index), " (",
+         py::repr(error.value()), "). ", fix);
+  }
+}
+
 Tree::Tree(py::handle root, py::handle skip) {
   for (Py_ssize_t i = 0; skip && i < PyTuple_GET_SIZE(skip.ptr()); ++i) {
     const py::handle pattern = PyTuple_GET_ITEM(skip.ptr(), i);
@@ -103,16 +134,24 @@ Tree::Tree(py::handle root, py::handle skip) {
 
 void Tree::visit(py::handle value, py::handle key, int parent, int position, int depth) {
   const int index = size();
-  const Kind kind = kind_of(value, leaf_type_);
   Node& node = nodes_.emplace_back();  // valid until its children are added
   node.value = py::reinterpret_borrow<py::object>(value);
   node.key = py::reinterpret_borrow<py::object>(key);
   node.parent = parent;
   node.position = position;
-  node.kind = kind;
   node.skipped = parent >= 0 && nodes_[parent].skipped;
+  node.is_in_custom =
+      parent >= 0 && (nodes_[parent].is_in_custom || nodes_[parent].kind == Kind::kCustom);
+  py::object opened;
+  if (const std::optional<Kind> obvious = obvious_kind(value, leaf_type_)) {
+    node.kind = *obvious;
+  } else {
+    opened = attempt(index, "read", kUsePlainContainer, [&] { return hooks.open(value); });
+    node.kind = opened.is_none() ? other_kind(value, leaf_type_) : Kind::kCustom;
+  }
+  const Kind kind = node.kind;
   const size_t parent_path = path_.size();
-  if (parent >= 0 && !skip_.empty() && !node.skipped) {
+  if (parent >= 0 && !skip_.empty() && !node.skipped && !is_member(node)) {
     append_step(path_, node);
     node.skipped = matches_skip();
   }
@@ -143,8 +182,19 @@ void Tree::visit(py::handle value, py::handle key, int parent, int position, int
         const py::object name = field.attr("name");
         if (py::hasattr(value, name)) descend(value.attr(name), name);
       }
+      break;
+    case Kind::kCustom:
+      node.rebuilder = opened.attr("rebuild");
+      node.batch_dims = opened.attr("batch_dims").cast<int8_t>();
+      node.stack_dim = opened.attr("stack_dim").cast<int8_t>();
+      has_tensordicts_ |= node.batch_dims >= 0;
+      const py::object keys = opened.attr("keys");
+      for (py::handle child : opened.attr("values")) {
+        descend(child, keys.is_none() ? py::object() : py::object(keys[py::int_(children)]));
+      }
   }
   nodes_[index].end = size();
+  nodes_[index].children = children;
   path_.erase(parent_path);
 }
 
@@ -170,10 +220,16 @@ bool Tree::matches_skip() const {
   return false;
 }
 
-std::string Tree::path(int index) const {
+bool Tree::is_mapping() const {
+  const Node& root = nodes_[0];
+  return root.kind == Kind::kDict || root.kind == Kind::kMapping ||
+         (root.kind == Kind::kCustom && py::isinstance(root.value, library().mapping));
+}
+
+std::string Tree::path(int index, bool for_skip) const {
   if (index == 0) return {};
-  std::string text = path(nodes_[index].parent);
-  append_step(text, nodes_[index]);
+  std::string text = path(nodes_[index].parent, for_skip);
+  if (!for_skip || !is_member(nodes_[index])) append_step(text, nodes_[index]);
   return text;
 }
 
@@ -182,20 +238,66 @@ std::string Tree::name(int index) const {
 }
 
 bool Tree::is_under(int index, py::handle keys) const {
-  while (nodes_[index].parent > 0) index = nodes_[index].parent;
-  if (!nodes_[index].key || !is_mapping()) return false;
-  return PySequence_Contains(keys.ptr(), nodes_[index].key.ptr()) == 1;
+  py::handle key;
+  for (; index > 0; index = nodes_[index].parent) {
+    if (!is_member(nodes_[index])) key = nodes_[index].key;
+  }
+  return key && PySequence_Contains(keys.ptr(), key.ptr()) == 1 && is_mapping();
+}
+
+std::vector<int> Tree::movables() const {
+  std::vector<int> found;
+  for (int i = 0; i < size(); ++i) {
+    const py::handle value = nodes_[i].value;
+    if (nodes_[i].kind != Kind::kLeaf || is_tensor(value) || is_scalar(value)) continue;
+    if (py::isinstance(value, hooks.movable)) found.push_back(i);
+  }
+  return found;
+}
+
+void Tree::move_objects(at::Device device) {
+  device_ = device;
+  for (const int i : movables()) {
+    nodes_[i].replacement =
+        attempt(i, "move",
+                "device= calls to(device) on a deep copy of every object that has a `to` method. "
+                "Make both work, or leave out device= and move the batch in the loop.",
+                [&] { return hooks.move(nodes_[i].value, device); });
+  }
+}
+
+py::list Tree::rebuild_children(int index) const {
+  py::list values;
+  for (int i = index + 1; i < nodes_[index].end; i = nodes_[i].end) values.append(rebuild(i, {}));
+  return values;
+}
+
+py::object Tree::write(py::object rebuilt, py::handle extra) const {
+  return attempt(0, "write the properties into", kUsePlainContainer, [&] {
+    if (nodes_[0].batch_dims < 0) {
+      py::dict items(steal(PyDict_New()));
+      items.attr("update")(rebuilt);
+      items.attr("update")(extra);
+      return rebuild_mapping(rebuilt, items);
+    }
+    hooks.write(rebuilt, extra);
+    return rebuilt;
+  });
 }
 
 py::object Tree::rebuild(int index, py::handle extra) const {
   const Node& node = nodes_[index];
   if (node.kind == Kind::kLeaf) return node.replacement ? node.replacement : node.value;
 
-  const bool is_tuple = PyTuple_CheckExact(node.value.ptr());
-  if (is_tuple || PyList_CheckExact(node.value.ptr())) {
-    py::list values;
-    for (int i = index + 1; i < node.end; i = nodes_[i].end) values.append(rebuild(i, {}));
-    return is_tuple ? steal(PyList_AsTuple(values.ptr())) : std::move(values);
+  if (PyList_CheckExact(node.value.ptr())) return rebuild_children(index);
+  if (PyTuple_CheckExact(node.value.ptr())) {
+    return steal(PyList_AsTuple(rebuild_children(index).ptr()));
+  }
+  if (node.kind == Kind::kCustom) {
+    const py::list values = rebuild_children(index);
+    const py::object rebuilt = attempt(index, "make a copy of", kUsePlainContainer,
+                                       [&] { return node.rebuilder(values, device_); });
+    return extra ? write(rebuilt, extra) : rebuilt;
   }
 
   // Copying a dict and overwriting its values spares it from growing step by step.
@@ -212,13 +314,16 @@ py::object Tree::rebuild(int index, py::handle extra) const {
   if (extra && PyDict_Update(items.ptr(), extra.ptr()) != 0) throw py::error_already_set();
   if (node.kind == Kind::kDict) return py::object(std::move(items));
   if (!changed && index > 0) return node.value;
-  try {
-    return rebuild_container(node, items);
-  } catch (const py::error_already_set& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    fail("cannot make a copy of the ", type_name(node.value), " at ", name(index), " (",
-         py::repr(error.value()), "). Use a dict, list, tuple or dataclass there.");
-  }
+  return attempt(index, "make a copy of", kUsePlainContainer,
+                 [&] { return rebuild_container(node, items); });
+}
+
+void bind_tree(py::module_& module) {
+  using namespace py::literals;
+  const auto set = [](py::object open, py::object write, py::object movable, py::object move) {
+    hooks = {open.release(), write.release(), movable.release(), move.release()};
+  };
+  module.def("set_container_hooks", set, "open"_a, "write"_a, "movable"_a, "move"_a);
 }
 
 }  // namespace ddpsync

@@ -49,7 +49,20 @@ py::object trim_through_aten(py::object tensor, std::optional<Cut> cut, bool cop
   return cut ? tensor.attr("movedim")(0, cut->dim) : tensor;
 }
 
-// Gives each leaf that changes its replacement.
+// A deferred view is enough: it is copied as it leaves the worker.
+void cut_arrays(Tree& tree, const Cuts& cuts, Mode mode) {
+  for (const Leaf& leaf : cuts.arrays) {
+    if (leaf.is_static) continue;
+    const auto [dim, keep] = *leaf.cut;
+    if (mode != Mode::kPack && keep == leaf.sizes[dim]) continue;
+    py::tuple index(dim + 1);
+    for (int64_t i = 0; i <= dim; ++i) index[i] = py::slice(0, i == dim ? keep : leaf.sizes[i], 1);
+    const py::object view = tree[leaf.node].value[index];
+    tree[leaf.node].replacement = mode == Mode::kPack ? view.attr("copy")() : view;
+  }
+}
+
+// Gives each tensor that changes its replacement.
 void apply(Tree& tree, const Cuts& cuts, Mode mode, std::optional<at::Device> device) {
   const bool may_bypass = may_bypass_dispatcher();
   const CreationMeta creation = current_creation();
@@ -74,7 +87,8 @@ void apply(Tree& tree, const Cuts& cuts, Mode mode, std::optional<at::Device> de
                (tensor.is_cpu() || can_pack(tensor.device(), device.value_or(tensor.device())))) {
       Source source = leaf.deferred ? leaf.deferred->source : Source{tensor, {}, {}};
       source.cut = leaf.cut;
-      if (mode == Mode::kDefer && tensor.is_cpu()) {
+      // A custom container may look at its tensors, so it gets real ones.
+      if (mode == Mode::kDefer && tensor.is_cpu() && !node.is_in_custom) {
         node.replacement = py::cast(Deferred{std::move(source)});
       } else {
         sources.push_back(std::move(source));
@@ -99,8 +113,8 @@ void apply(Tree& tree, const Cuts& cuts, Mode mode, std::optional<at::Device> de
 }
 
 // A drawn number as a tensor [B, cycles], which the model can slice like every other leaf.
-// Anything else stays as it is.
-py::object property_leaf(py::handle value, const Cuts& cuts, const Rules& rules,
+// B stands for all of `batch_sizes`. Anything else stays as it is.
+py::object property_leaf(py::handle value, at::IntArrayRef batch_sizes, const Rules& rules,
                          at::Device device) {
   at::Scalar number;
   Layout layout{{}, {}, at::kLong};
@@ -118,13 +132,12 @@ py::object property_leaf(py::handle value, const Cuts& cuts, const Rules& rules,
   }
 
   // Dimensions of size 1 put the cycles where `dim` looks for them.
-  const bool has_batch = cuts.batch_size >= 0;
-  const int64_t dim = rules.dim < 0 ? has_batch : rules.dim;
-  layout.sizes.assign(dim + (rules.dim < 0 ? -rules.dim : 1), 1);
-  layout.strides.assign(layout.sizes.size(), 1);
-  if (has_batch) layout.sizes[0] = cuts.batch_size;
+  const int64_t batch_dims = batch_sizes.size();
+  const int64_t dim = rules.dim < 0 ? batch_dims : rules.dim;
+  layout.sizes.assign(batch_sizes.begin(), batch_sizes.end());
+  layout.sizes.resize(std::max(batch_dims, dim + (rules.dim < 0 ? -rules.dim : 1)), 1);
   layout.sizes[dim] = rules.keep;
-  layout.strides[dim] = std::max<int64_t>(cuts.batch_size, 1);
+  layout.make_dense(dim);
 
   if (device.is_cpu() && layout.dtype == at::kLong && may_bypass_dispatcher()) {
     at::Tensor tensor = allocate(layout, device);
@@ -144,13 +157,23 @@ py::object trim(py::handle batch, int64_t keep, int64_t dim, const py::tuple& sk
   Tree tree(batch, skip);
   const Cuts cuts(tree, rules);
   apply(tree, cuts, static_cast<Mode>(mode), device);
+  cut_arrays(tree, cuts, static_cast<Mode>(mode));
+  if (device) tree.move_objects(*device);
   if (!values || !tree.is_mapping()) return tree.rebuild();
   if (keep == 0) return tree.rebuild(*values);
-  py::dict extra;
-  for (auto [name, value] : *values) {
-    extra[name] = property_leaf(value, cuts, rules, device.value_or(*cuts.device));
+  const auto leaves_for = [&](at::IntArrayRef batch_sizes) {
+    py::dict leaves;
+    for (auto [name, value] : *values) {
+      leaves[name] = property_leaf(value, batch_sizes, rules, device.value_or(*cuts.device));
+    }
+    return leaves;
+  };
+  if (tree[0].batch_dims <= 0) {
+    return tree.rebuild(leaves_for(at::IntArrayRef(&cuts.batch_size, cuts.batch_size >= 0)));
   }
-  return tree.rebuild(extra);
+  // The entries of a TensorDict start with its batch_size, which the cut may have changed.
+  const py::object rebuilt = tree.rebuild();
+  return tree.write(rebuilt, leaves_for(rebuilt.attr("batch_size").cast<std::vector<int64_t>>()));
 }
 
 int64_t count_cycles(py::handle batch, const py::tuple& skip) {

@@ -1,7 +1,6 @@
 #include "data/payload.h"
 
 #include <ATen/EmptyTensor.h>
-#include <pybind11/numpy.h>
 #include <torch/csrc/Exceptions.h>
 
 #include "core/cuts.h"
@@ -45,7 +44,7 @@ py::object Piece::array_over(std::byte* data, py::handle owner) const {
 std::pair<py::object, std::byte*> Piece::allocate() const {
   py::object value;
   void* data = nullptr;
-  if (kind == Kind::kTensor) {
+  if (is_tensor()) {
     at::Tensor tensor =
         bytes < kAlwaysFreshBytes
             ? at::Tensor(at::detail::empty_strided_cpu(sizes, strides, at::ScalarType(type)))
@@ -124,6 +123,20 @@ py::object Payload::take(py::handle value) {
   return py::int_(items_.size() - 1);
 }
 
+py::list Payload::find_movables(py::handle batch) {
+  const Tree tree(batch);
+  py::list movables;
+  for (const int i : tree.movables()) movables.append(tree[i].value);
+  has_other_tensors |= !movables.empty() || tree.has_tensordicts();  // those record their device
+  return movables;
+}
+
+void Payload::keep_on_host() {
+  for (Item& item : items_) {
+    if (item.piece.is_tensor()) item.piece.kind = Piece::Kind::kHostTensor;
+  }
+}
+
 std::string Payload::manifest() const {
   std::vector<int64_t> words;
   for (const Item& item : items_) {
@@ -155,7 +168,7 @@ Pieces read_manifest(std::string_view manifest) {
 }
 
 void Payload::Item::add_to(Copies& copies, std::byte* to) const {
-  if (piece.kind == Piece::Kind::kTensor) return copies.add(source, piece.layout(), to);
+  if (piece.is_tensor()) return copies.add(source, piece.layout(), to);
   copies.add(plain_copy(static_cast<const std::byte*>(data), to, piece.bytes));
 }
 
@@ -184,8 +197,14 @@ void bind_payload(py::module_& module) {
       .def_property_readonly(
           "take", [](py::handle self) { return steal(PyCFunction_New(&take, self.ptr())); })
       .def("copy_pieces", &Payload::copy_pieces)
+      .def("find_movables", &Payload::find_movables, py::arg("tree"))
+      .def("keep_on_host", &Payload::keep_on_host)
       .def_readonly("bytes", &Payload::bytes)
       .def_readonly("has_other_tensors", &Payload::has_other_tensors);
+  const auto reusable_bytes = [](int64_t count) {
+    return wrap(allocate({{count}, {1}, at::kByte}, at::kCPU));
+  };
+  module.def("reusable_bytes", reusable_bytes, py::arg("count"));
 }
 
 }  // namespace ddpsync

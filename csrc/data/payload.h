@@ -15,13 +15,15 @@ namespace ddpsync {
 constexpr int64_t kAlwaysFreshBytes = 32 << 20;
 
 struct Piece {
-  enum class Kind : int64_t { kTensor, kArray, kBytes };
+  // A kHostTensor is left out of a slab's upload.
+  enum class Kind : int64_t { kTensor, kArray, kBytes, kHostTensor };
 
   Kind kind;
   int64_t type;  // torch's or numpy's number for its dtype
   int64_t offset, bytes;
   c10::DimVector sizes, strides;  // in the units of its library
 
+  bool is_tensor() const { return kind == Kind::kTensor || kind == Kind::kHostTensor; }
   Layout layout() const { return {sizes, strides, static_cast<at::ScalarType>(type)}; }
   // An array over `data`, which `owner` keeps alive.
   py::object array_over(std::byte* data, py::handle owner) const;
@@ -40,13 +42,18 @@ class Payload {
   // A pickler's persistent_id: the piece's number, or None for an object that is to be pickled.
   py::object take(py::handle value);
 
+  // For a batch that goes to a GPU: the objects in it that are moved by their own `to`.
+  py::list find_movables(py::handle batch);
+  // The tensors taken so far stay on the host.
+  void keep_on_host();
+
   std::string manifest() const;
   // What stacks, trims and packs all pieces into `buffer`, in one pass.
   Copies copies_to(std::byte* buffer) const;
   py::list copy_pieces() const;
 
   int64_t bytes = 0, untrimmed_bytes = 0;
-  bool has_other_tensors = false;
+  bool has_other_tensors = false;  // or anything else for which the upload is not enough
 
  private:
   struct Item {

@@ -3,6 +3,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "core/cuts.h"
+#include "core/host_memory.h"
 #include "core/upload.h"
 #include "data/arena.h"
 #include "data/payload.h"
@@ -32,6 +33,7 @@ py::object defer_stack(const py::sequence& samples) {
 
 // Returns the slot that now holds the payload, and its manifest.
 py::tuple load(Arena& arena, const Payload& payload) {
+  size_host_reserve(payload.untrimmed_bytes);  // for the memory that collation has taken
   const int64_t slot = arena.claim(payload.bytes, payload.untrimmed_bytes);
   try {
     const py::gil_scoped_release unlocked;

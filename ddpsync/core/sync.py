@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ddpsync import _C
 from ddpsync.core import loading
 from ddpsync.core.arguments import Device, as_device
+from ddpsync.core.containers import is_tensordict
 from ddpsync.core.distributions import Broadcast, Uniform
 from ddpsync.core.launch import launched_world_size
 from ddpsync.core.ranks import Group, Ranks, describe
@@ -179,9 +180,7 @@ def take_from_source(
         step = ranks.calls[description] = ranks.calls.get(description, -1) + 1
     try:
         spec = _spec_for(batch, given)
-        held = {
-            name: _from_batch(batch, name) for name in spec.broadcast_names if name != spec.recycles
-        }
+        held = {name: _entry(batch, name) for name in spec.broadcast_names if name != spec.recycles}
         is_source = ranks.rank == root
         drawn = _pickled(own_values(batch, spec, step, True, has_step)) if is_source else None
     except Exception as error:
@@ -221,6 +220,12 @@ def _from_batch(batch: Any, name: str) -> Any:
             "every rank. Add it; any value of the right shape will do beyond the source."
         )
     return batch[name]
+
+
+def _entry(batch: Any, name: str) -> Any:
+    """A TensorDict's `get` leaves non-tensor data in the form in which it can be written back."""
+    value = _from_batch(batch, name)
+    return batch.get(name) if is_tensordict(batch) else value
 
 
 def _count_in(batch: Any, name: str) -> Any:

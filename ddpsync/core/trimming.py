@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from ddpsync import _C
+from ddpsync.core import containers  # noqa: F401  (it gives the extension its hooks)
 from ddpsync.core.arguments import Device, as_device, as_integer, as_patterns
 from ddpsync.core.spec import SKIP, Spec
 
@@ -26,11 +27,14 @@ def trim(
     The results are views, or the tensors themselves if they lose nothing.
 
     Args:
-        batch: A tree of mappings, lists, tuples and dataclasses. Other leaves pass through.
+        batch: A tree of mappings, lists, tuples, dataclasses, `TensorDict`s and whatever is
+            registered with torch's pytree. Numeric numpy arrays are cut too if they have the
+            batch's cycles. Other leaves pass through.
         cycles: How many entries to keep.
         dim: The dimension that holds the cycles.
         skip: Paths such as `"a/0/b"`, or glob patterns, of the subtrees that have no cycles.
-        device: Where to put all tensors. Those that move become cycle-major copies.
+        device: Where to put all tensors, and copies of all other leaves that have a `to` method.
+            Tensors that move become cycle-major copies.
         pack: Whether to return cycle-major copies, in which each cycle is contiguous.
 
     >>> batch = {"msa": torch.zeros(2, 5, 4), "gt_features": {"xyz": torch.zeros(5, 3)}}
@@ -73,7 +77,7 @@ def apply_properties(
 def rebuild(
     batch: Batch, device: torch.device | None = None, items: dict[str, Any] | None = None
 ) -> Batch:
-    """Trims nothing: moves every tensor to `device`, and writes `items` into the root mapping."""
+    """Trims nothing: moves the batch to `device`, and writes `items` into the root mapping."""
     return _C.trim(batch, device=device, values=items)
 
 

@@ -1,16 +1,25 @@
 """torch's default collation with the stacking put off, and the order that another one leaves."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ddpsync import _C, _torch_private
+from ddpsync.core.containers import Movable
 
 _SMALL_BYTES = 8192
 _LEADING = 8  # entries of a leaf, by which a row is told from the others
+
+
+def collate_in_private_memory() -> None:
+    """For a worker, where torch and PyG would collate into fresh shared memory for each tensor.
+
+    The batch is copied to a slab anyway, and memory that is reused takes no page faults.
+    """
+    _torch_private.replace_shared_storages(lambda size: _C.reusable_bytes(size).untyped_storage())
 
 
 def collate_lazily(samples: Any, stacks: list[_C.Deferred]) -> Any:
@@ -31,14 +40,20 @@ def collate_lazily(samples: Any, stacks: list[_C.Deferred]) -> Any:
         # Converting each would cost more than the copies. A borrowed storage cannot be resized.
         return torch.from_numpy(np.array(arrays)).clone()
 
-    ours = {torch.Tensor: stack_later, np.ndarray: stack_arrays}
-    # Functions that the user has registered expect real tensors from the collation of their parts.
-    is_stock = all(
-        function.__module__ == _torch_private.collate.__module__ for function in functions.values()
-    )
-    return _torch_private.collate(
-        samples, collate_fn_map=functions | ours if is_stock else functions
-    )
+    if not (_is_stock(functions[torch.Tensor]) and _is_stock(functions[np.ndarray])):
+        return _torch_private.collate(samples, collate_fn_map=functions)
+    # Functions that others have registered, and an object's `to`, expect real tensors.
+    eager = {kind: _collate_now for kind, function in functions.items() if not _is_stock(function)}
+    ours = {torch.Tensor: stack_later, np.ndarray: stack_arrays, Movable: _collate_now}
+    return _torch_private.collate(samples, collate_fn_map=functions | eager | ours)
+
+
+def _is_stock(function: Callable[..., Any]) -> bool:
+    return getattr(function, "__module__", None) == _torch_private.collate.__module__
+
+
+def _collate_now(samples: Any, *, collate_fn_map: Any) -> Any:
+    return _torch_private.collate(samples, collate_fn_map=_torch_private.collate_functions)
 
 
 def _are_small_and_alike(arrays: Sequence[Any]) -> bool:

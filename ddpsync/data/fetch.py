@@ -23,7 +23,7 @@ from ddpsync.core.seeds import derive_seed
 from ddpsync.core.spec import Spec
 from ddpsync.core.trimming import apply_properties, rebuild
 from ddpsync.data import seeding
-from ddpsync.data.collate import collate_lazily, row_order
+from ddpsync.data.collate import collate_in_private_memory, collate_lazily, row_order
 from ddpsync.data.data_check import FIRST_SAMPLES, summarize
 from ddpsync.data.epochs import EpochReceiver
 from ddpsync.data.fingerprint import digest, readable_arrays
@@ -110,6 +110,7 @@ class Fetcher(Dataset[Any]):
 
     def start_worker(self, worker: int) -> None:
         _torch_private.set_worker_dataset(self.dataset)
+        collate_in_private_memory()
         before = after = seeding.state_digests()
         if self.worker_init_fn:
             self.worker_init_fn(worker)

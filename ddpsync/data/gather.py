@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from ddpsync import _C
+from ddpsync.core.containers import is_tensordict
 from ddpsync.core.ranks import Ranks
-from ddpsync.core.trimming import rebuild
+from ddpsync.core.trimming import named_tensors, rebuild
 from ddpsync.data.batches import Array
 from ddpsync.data.serialization import UNPICKLABLE, deserialize, serialize
 from ddpsync.errors import DdpsyncError
@@ -53,13 +54,16 @@ class SampleOrder:
             raise DdpsyncError(
                 f"gather() needs one kind of values on all ranks: {found}. A list takes any shapes."
             )
+        if is_tensordict(next(iter(parts.values()))):
+            return _take_from_tensordicts(list(parts.values()), rows, values)
         return _take(list(parts.values()), rows, getattr(values, "device", None))
 
     def _checked(self, values: Any, ranks: Ranks) -> Any:
-        is_array = isinstance(values, torch.Tensor | np.ndarray) and values.ndim > 0
-        if not is_array and not isinstance(values, list | tuple):
+        has_dims = isinstance(values, torch.Tensor | np.ndarray) or is_tensordict(values)
+        if not (values.ndim > 0 if has_dims else isinstance(values, list | tuple)):
             raise DdpsyncError(
-                f"gather() takes a tensor or a list with one entry for each sample, not {values!r}."
+                f"gather() takes a tensor, an array, a TensorDict or a list with one entry for "
+                f"each sample, not {values!r}."
             )
         if len(values) != len(self._places):
             raise DdpsyncError(
@@ -69,17 +73,33 @@ class SampleOrder:
             )
         if isinstance(values, torch.Tensor):
             return values.detach().to_dense().cpu()
-        return values if is_array else rebuild(list(values), torch.device("cpu"))
+        if is_tensordict(values):
+            return rebuild(values.detach(), torch.device("cpu"))
+        return values if has_dims else rebuild(list(values), torch.device("cpu"))
 
 
 def _kind(part: Any) -> str:
     if isinstance(part, list):
         return "a list"
+    if is_tensordict(part):
+        return f"TensorDict rows of batch_size {list(part.shape[1:])}"
     is_text = isinstance(part, np.ndarray) and part.dtype.kind in "SU"  # of any width
     return (
         f"{part.dtype.type.__name__ if is_text else part.dtype} rows of shape "
         f"{list(part.shape[1:])}"
     )
+
+
+def _take_from_tensordicts(parts: list[Any], rows: Array, own: Any) -> Any:
+    try:
+        result: Any = torch.cat(parts)[torch.from_numpy(rows)]
+    except (RuntimeError, KeyError, TypeError, ValueError) as error:
+        raise DdpsyncError(
+            f"gather() cannot join the ranks' TensorDicts ({error}). A list takes any entries."
+        ) from error
+    device = getattr(own, "device", None)
+    result = rebuild(result, next((leaf.device for _, leaf in named_tensors(own)), device))
+    return result if device else result.clear_device_()
 
 
 def _take(parts: list[Any], rows: Array, device: torch.device | None) -> Any:

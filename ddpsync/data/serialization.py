@@ -2,7 +2,9 @@
 
 import copyreg
 import io
+import operator
 import pickle
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -28,14 +30,39 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(skeleton))
 
 
-def serialize(value: Any, *, is_read_once: bool) -> tuple[_C.Payload, bytes]:
+class _Reduced:
+    """Is pickled as whatever `reduce` returns when the pickler gets to it."""
+
+    def __init__(self, reduce: Callable[[], tuple[Any, ...]]) -> None:
+        self._reduce = reduce
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduce()
+
+
+def _with_movables_on_host(batch: Any, payload: _C.Payload) -> Any:
+    """An object's own `to` decides which of its tensors go to the GPU, so the upload leaves them.
+
+    Such objects are pickled ahead of the batch, and all tensors up to there are theirs.
+    """
+    if not (movables := payload.find_movables(batch)):
+        return batch
+
+    def end_of_movables() -> tuple[Any, ...]:
+        payload.keep_on_host()
+        return tuple, ()
+
+    return _Reduced(lambda: (operator.getitem, ((movables, _Reduced(end_of_movables), batch), -1)))
+
+
+def serialize(value: Any, *, is_read_once: bool, for_gpu: bool = False) -> tuple[_C.Payload, bytes]:
     """Returns the payload and the skeleton, which is empty if the value is a single piece."""
     payload, skeleton = _C.Payload(), io.BytesIO()
     if payload.take(value) is None:
         pickler = _Pickler(skeleton, payload)
         if not is_read_once:  # multiprocessing's reducers make handles that open only once
             pickler.dispatch_table = copyreg.dispatch_table
-        pickler.dump(value)
+        pickler.dump(_with_movables_on_host(value, payload) if for_gpu else value)
     return payload, skeleton.getvalue()
 
 

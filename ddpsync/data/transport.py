@@ -31,7 +31,7 @@ class Slabs:
 
     def send(self, batch: Any) -> "_BatchHandle":
         try:
-            payload, skeleton = serialize(batch, is_read_once=True)
+            payload, skeleton = serialize(batch, is_read_once=True, for_gpu=self._is_pinned)
         except UNPICKLABLE as error:
             raise DdpsyncError(
                 f"the batch cannot leave its worker ({error}). Return only values that can be "

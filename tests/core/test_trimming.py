@@ -200,7 +200,7 @@ def test_static_skipped_and_other_leaves_pass_through():
         "x": torch.rand(2, 4),
         "static": torch.rand(2, 1),
         "scalar": torch.tensor(1),
-        "array": np.ones(4),
+        "array": np.ones(5),
         "gt_features": [torch.rand(3)],
     }
     result = trim(batch, 2)
