@@ -91,7 +91,6 @@ def as_class(kind, stack):
 BATCHES = {
     "dense": lambda indices: torch.stack(list(map(sample, indices))),
     "named and locked": named_and_locked,
-    "consolidated": lambda indices: BATCHES["dense"](indices).consolidate(),
     "lazy": lambda indices: tensordict.lazy_stack(list(map(sample, indices))),
     "ragged and locked": lambda indices: tensordict.lazy_stack(
         [sample(index, rows=2 + index) for index in indices], stack_dim_name="sample"

@@ -1,16 +1,20 @@
 """torch's default collation with the stacking put off, and the order that another one leaves."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import get_worker_info
 
 from ddpsync import _C, _torch_private
-from ddpsync.core.containers import Movable
+from ddpsync.core.containers import Movable, is_tensordict
 
 _SMALL_BYTES = 8192
+_LARGE_BYTES = 4 << 20  # of a batch, whose page faults then cost more than a function mode
 _LEADING = 8  # entries of a leaf, by which a row is told from the others
 
 
@@ -53,7 +57,25 @@ def _is_stock(function: Callable[..., Any]) -> bool:
 
 
 def _collate_now(samples: Any, *, collate_fn_map: Any) -> Any:
-    return _torch_private.collate(samples, collate_fn_map=_torch_private.collate_functions)
+    is_large = (
+        get_worker_info()
+        and isinstance(samples, list | tuple)
+        and is_tensordict(samples[0])
+        and len(samples) * samples[0].bytes() > _LARGE_BYTES
+    )
+    with _StackingInReusedMemory() if is_large else contextlib.nullcontext():
+        return _torch_private.collate(samples, collate_fn_map=_torch_private.collate_functions)
+
+
+class _StackingInReusedMemory(TorchFunctionMode):
+    """Leaves it to tensordict what is stacked, and only gives `torch.stack` its memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.stack or kwargs or args[1:] != (0,) or not _C.defer_stack(args[0]):
+            return func(*args, **(kwargs or {}))
+        count, first = len(args[0]), args[0][0]
+        memory = _C.reusable_bytes(count * first.nbytes).untyped_storage()
+        return torch.stack(args[0], out=first.new(memory).resize_(count, *first.shape))
 
 
 def _are_small_and_alike(arrays: Sequence[Any]) -> bool:

@@ -144,6 +144,7 @@ def test_rarer_tensordicts(tmp_path):
     for batch in (
         Typed(x=x, batch_size=[3]),
         plain.memmap(tmp_path),
+        plain.consolidate(),
         plain.clone().share_memory_(),
     ):
         assert torch.equal(trim(batch, 2, pack=True)["x"], x[:, :2])

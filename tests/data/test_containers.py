@@ -49,6 +49,16 @@ def test_every_tensordict_is_cut_and_moved(workers, target, spec):
             assert batch[COUNT].shape == (4, keep) and batch["x"][..., 0].is_contiguous()
 
 
+@pytest.mark.parametrize("spec", [None, SPEC], ids=["whole", "cut"])
+def test_tensordicts_that_are_pickled_as_a_storage_or_a_file(spec, device, tmp_path):
+    whole = TensorDict(x=torch.rand(2, 5000, 4), batch_size=[2])
+    dataset = [whole.consolidate(), whole.memmap(tmp_path), whole.clone().share_memory_()]
+    batches = Loader(dataset, None, num_workers=1, collate_fn=lambda x: x, spec=spec, device=device)
+    for batch, keep in zip(batches, keeps(SPEC, 3) if spec else [4] * 3, strict=True):
+        assert batch.device == batch["x"].device == device
+        assert torch.equal(batch["x"].cpu(), whole["x"][..., :keep])
+
+
 @every_batch
 @any_workers
 def test_a_tensordict_is_a_dataset(kind, workers):
@@ -60,6 +70,7 @@ def test_a_tensordict_is_a_dataset(kind, workers):
 
 SAMPLES = {
     "plain": sample,
+    "large": lambda index: sample(index, rows=100_000),
     "ragged": lambda index: sample(index, rows=2 + index),
     "on a device and locked": lambda index: sample(index).to("cpu").lock_(),
     "tensorclass": lambda index: Protein(**sample(index)),
