@@ -13,6 +13,7 @@ with warnings.catch_warnings():
     tensordict = pytest.importorskip("tensordict")
     graphs = pytest.importorskip("torch_geometric.data")
 TensorDict = tensordict.TensorDict
+EdgeIndex = pytest.importorskip("torch_geometric").EdgeIndex
 
 
 @tensordict.tensorclass

@@ -127,7 +127,7 @@ Deferred* Deferred::from(py::handle leaf) {
   return Py_TYPE(leaf.ptr()) == type ? leaf.cast<Deferred*>() : nullptr;
 }
 
-void Cuts::measure(const Tree& tree, Leaf& leaf) {
+inline void Cuts::measure(const Tree& tree, Leaf& leaf) {
   if (!leaf.tensor) {
     const auto array = py::reinterpret_borrow<py::array>(tree[leaf.node].value);
     leaf.sizes = at::IntArrayRef(array.shape(), array.ndim());
@@ -138,6 +138,10 @@ void Cuts::measure(const Tree& tree, Leaf& leaf) {
          skip_hint(tree, leaf));
   }
   leaf.sizes = leaf.tensor->sizes();
+  if (leaf.node > 0 && tree[tree[leaf.node].parent].batch_dims >= 0) add_stack_dims(tree, leaf);
+}
+
+void Cuts::add_stack_dims(const Tree& tree, Leaf& leaf) {
   StackedShape* shape = nullptr;
   for (int i = tree[leaf.node].parent; i >= 0 && tree[i].batch_dims >= 0; i = tree[i].parent) {
     const int dim = tree[i].stack_dim;
@@ -148,7 +152,7 @@ void Cuts::measure(const Tree& tree, Leaf& leaf) {
       shape->own_dims.resize(leaf.sizes.size());
       std::iota(shape->own_dims.begin(), shape->own_dims.end(), 0);
     }
-    shape->sizes.insert(shape->sizes.begin() + dim, tree[i].children);
+    shape->sizes.insert(shape->sizes.begin() + dim, tree.width(i));
     shape->own_dims.insert(shape->own_dims.begin() + dim, -1);
     leaf.sizes = shape->sizes;
   }
@@ -164,7 +168,7 @@ Cuts::Cuts(Tree& tree, const Rules& rules) {
     } else if (Deferred* deferred = Deferred::from(value)) {
       deferred->reached = true;
       leaves.emplace_back(i, &deferred->source.tensor, deferred);
-    } else if (rules.keep > 0 && !tree[i].skipped && is_numeric_array(value)) {
+    } else if (tree[i].kind == Tree::Kind::kLeaf && rules.keep > 0 && is_numeric_array(value)) {
       arrays.emplace_back(i, nullptr, nullptr);
     }
   }

@@ -54,7 +54,7 @@ struct Leaf {
 
 struct Cuts {
   c10::SmallVector<Leaf, 16> leaves;  // all tensors, skipped ones too
-  std::vector<Leaf> arrays;           // the numeric ones that are not skipped
+  std::vector<Leaf> arrays;           // the numeric ones
   int64_t cycles = 0;                 // how many the batch holds
   int64_t batch_size = -1;            // the leading size that the trimmed leaves share, if any
   std::optional<at::Device> device;   // of the first trimmed leaf
@@ -63,6 +63,7 @@ struct Cuts {
 
  private:
   void measure(const Tree& tree, Leaf& leaf);
+  void add_stack_dims(const Tree& tree, Leaf& leaf);
 
   std::forward_list<StackedShape> stacked_shapes_;
 };

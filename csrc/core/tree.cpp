@@ -20,26 +20,12 @@ bool is_scalar(py::handle value) {
          PyFloat_Check(object);
 }
 
-// The kind of the commonest values, which are told apart without asking Python.
-// `leaf_type` remembers the last other type that proved to be a leaf.
-std::optional<Kind> obvious_kind(py::handle value, PyTypeObject* leaf_type) {
-  PyObject* object = value.ptr();
-  if (PyDict_CheckExact(object)) return Kind::kDict;
-  if (is_tensor(value) || Py_TYPE(object) == leaf_type) return Kind::kLeaf;
-  if (PyList_CheckExact(object)) return Kind::kList;
-  if (PyTuple_CheckExact(object)) return Kind::kTuple;
-  if (is_scalar(value) || py::isinstance<py::array>(value)) return Kind::kLeaf;
-  return std::nullopt;
-}
-
-// The kind of any other value that is no custom container.
-Kind other_kind(py::handle value, PyTypeObject*& leaf_type) {
-  PyObject* object = value.ptr();
-  if (PyList_Check(object)) return Kind::kList;
-  if (PyTuple_Check(object)) return Kind::kTuple;
+// The kind of a value that is no custom container.
+Kind standard_kind(py::handle value) {
+  if (PyList_Check(value.ptr())) return Kind::kList;
+  if (PyTuple_Check(value.ptr())) return Kind::kTuple;
   if (py::isinstance(value, library().mapping)) return Kind::kMapping;
   if (py::hasattr(py::type::handle_of(value), "__dataclass_fields__")) return Kind::kDataclass;
-  leaf_type = Py_TYPE(object);
   return Kind::kLeaf;
 }
 
@@ -132,6 +118,28 @@ Tree::Tree(py::handle root, py::handle skip) {
   visit(root, {}, -1, 0, 0);
 }
 
+// Finds the kind of a node that is neither a dict nor a tensor.
+Kind Tree::open(int index) {
+  Node& node = nodes_[index];
+  PyObject* object = node.value.ptr();
+  if (PyList_CheckExact(object)) return Kind::kList;
+  if (PyTuple_CheckExact(object)) return Kind::kTuple;
+  if (Py_TYPE(object) == leaf_type_ || is_scalar(object) || py::isinstance<py::array>(object)) {
+    return Kind::kLeaf;
+  }
+  const py::object opened =
+      attempt(index, "read", kUsePlainContainer, [&] { return hooks.open(node.value); });
+  if (opened.is_none()) {
+    const Kind kind = standard_kind(object);
+    if (kind == Kind::kLeaf) leaf_type_ = Py_TYPE(object);
+    return kind;
+  }
+  node.batch_dims = opened.attr("batch_dims").cast<int8_t>();
+  node.stack_dim = opened.attr("stack_dim").cast<int8_t>();
+  opened_[index] = opened;
+  return Kind::kCustom;
+}
+
 void Tree::visit(py::handle value, py::handle key, int parent, int position, int depth) {
   const int index = size();
   Node& node = nodes_.emplace_back();  // valid until its children are added
@@ -139,29 +147,28 @@ void Tree::visit(py::handle value, py::handle key, int parent, int position, int
   node.key = py::reinterpret_borrow<py::object>(key);
   node.parent = parent;
   node.position = position;
+  node.kind = PyDict_CheckExact(value.ptr()) ? Kind::kDict
+              : is_tensor(value)             ? Kind::kLeaf
+                                             : open(index);
   node.skipped = parent >= 0 && nodes_[parent].skipped;
-  node.is_in_custom =
-      parent >= 0 && (nodes_[parent].is_in_custom || nodes_[parent].kind == Kind::kCustom);
-  py::object opened;
-  if (const std::optional<Kind> obvious = obvious_kind(value, leaf_type_)) {
-    node.kind = *obvious;
-  } else {
-    opened = attempt(index, "read", kUsePlainContainer, [&] { return hooks.open(value); });
-    node.kind = opened.is_none() ? other_kind(value, leaf_type_) : Kind::kCustom;
-  }
-  const Kind kind = node.kind;
   const size_t parent_path = path_.size();
   if (parent >= 0 && !skip_.empty() && !node.skipped && !is_member(node)) {
     append_step(path_, node);
     node.skipped = matches_skip();
   }
-  if (kind != Kind::kLeaf && depth == kMaxDepth) refuse_depth();
+  if (node.kind != Kind::kLeaf) visit_children(index, depth);
+  nodes_[index].end = size();
+  path_.erase(parent_path);
+}
 
+void Tree::visit_children(int index, int depth) {
+  if (depth == kMaxDepth) refuse_depth();
+  const py::handle value = nodes_[index].value;
   int children = 0;
   const auto descend = [&](py::handle child, py::handle child_key) {
     visit(child, child_key, index, children++, depth + 1);
   };
-  switch (kind) {
+  switch (nodes_[index].kind) {
     case Kind::kLeaf:
       break;
     case Kind::kDict:
@@ -184,18 +191,11 @@ void Tree::visit(py::handle value, py::handle key, int parent, int position, int
       }
       break;
     case Kind::kCustom:
-      node.rebuilder = opened.attr("rebuild");
-      node.batch_dims = opened.attr("batch_dims").cast<int8_t>();
-      node.stack_dim = opened.attr("stack_dim").cast<int8_t>();
-      has_tensordicts_ |= node.batch_dims >= 0;
-      const py::object keys = opened.attr("keys");
-      for (py::handle child : opened.attr("values")) {
+      const py::object keys = opened_.at(index).attr("keys");
+      for (py::handle child : opened_.at(index).attr("values")) {
         descend(child, keys.is_none() ? py::object() : py::object(keys[py::int_(children)]));
       }
   }
-  nodes_[index].end = size();
-  nodes_[index].children = children;
-  path_.erase(parent_path);
 }
 
 void Tree::refuse_depth() const {
@@ -224,6 +224,16 @@ bool Tree::is_mapping() const {
   const Node& root = nodes_[0];
   return root.kind == Kind::kDict || root.kind == Kind::kMapping ||
          (root.kind == Kind::kCustom && py::isinstance(root.value, library().mapping));
+}
+
+bool Tree::has_tensordicts() const {
+  return std::any_of(opened_.begin(), opened_.end(),
+                     [&](const auto& opened) { return nodes_[opened.first].batch_dims >= 0; });
+}
+
+bool Tree::is_in_custom(int index) const {
+  while (index > 0 && nodes_[index].kind != Kind::kCustom) index = nodes_[index].parent;
+  return nodes_[index].kind == Kind::kCustom;
 }
 
 std::string Tree::path(int index, bool for_skip) const {
@@ -295,8 +305,9 @@ py::object Tree::rebuild(int index, py::handle extra) const {
   }
   if (node.kind == Kind::kCustom) {
     const py::list values = rebuild_children(index);
-    const py::object rebuilt = attempt(index, "make a copy of", kUsePlainContainer,
-                                       [&] { return node.rebuilder(values, device_); });
+    const py::object rebuilt = attempt(index, "make a copy of", kUsePlainContainer, [&] {
+      return opened_.at(index).attr("rebuild")(values, device_);
+    });
     return extra ? write(rebuilt, extra) : rebuilt;
   }
 
@@ -306,7 +317,7 @@ py::object Tree::rebuild(int index, py::handle extra) const {
   for (int i = index + 1; i < node.end; i = nodes_[i].end) {
     const Node& child = nodes_[i];
     if (node.kind == Kind::kDict && child.kind == Kind::kLeaf && !child.replacement) continue;
-    const py::object value = rebuild(i, {});
+    const py::object value = child.replacement ? child.replacement : rebuild(i, {});
     changed |= !value.is(child.value);
     const py::object key = child.key ? child.key : py::int_(child.position);
     if (PyDict_SetItem(items.ptr(), key.ptr(), value.ptr()) != 0) throw py::error_already_set();

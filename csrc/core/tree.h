@@ -3,6 +3,7 @@
 
 #include <c10/util/SmallVector.h>
 
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -21,14 +22,11 @@ class Tree {
     int parent;
     int position;  // among its siblings
     int end;       // one past its last descendant
-    int children;
     Kind kind;
     bool skipped;
-    bool is_in_custom;
     int8_t batch_dims = -1;  // of a TensorDict
     int8_t stack_dim = -1;   // of a lazy stack, whose children are its members
     py::object replacement;  // of a leaf; null keeps its value
-    py::object rebuilder;    // of a custom node
   };
 
   // Leaves at or below a path that matches a pattern in the tuple `skip` are marked skipped.
@@ -38,7 +36,10 @@ class Tree {
   Node& operator[](int index) { return nodes_[index]; }
   const Node& operator[](int index) const { return nodes_[index]; }
   bool is_mapping() const;
-  bool has_tensordicts() const { return has_tensordicts_; }
+  bool has_tensordicts() const;
+  bool is_in_custom(int index) const;
+  // How many children a custom node has.
+  int64_t width(int index) const { return py::len(opened_.at(index).attr("values")); }
 
   // Such as "a/0/b". skip= sees a lazy stack as one TensorDict, without its members' numbers.
   std::string path(int index, bool for_skip = false) const;
@@ -59,6 +60,8 @@ class Tree {
 
  private:
   void visit(py::handle value, py::handle key, int parent, int position, int depth);
+  Kind open(int index);
+  void visit_children(int index, int depth);
   // Turns an exception of the code that handles a node into an error that names the node.
   template <class Call>
   py::object attempt(int index, const char* what, const char* fix, Call call) const;
@@ -71,10 +74,10 @@ class Tree {
   c10::SmallVector<Node, 16> nodes_;  // depth first
   c10::SmallVector<std::string_view, 2> skip_;
   bool skip_has_wildcards_ = false;
-  bool has_tensordicts_ = false;
+  std::map<int, py::object> opened_;  // the Container of each custom node
   std::optional<at::Device> device_;
-  PyTypeObject* leaf_type_ = nullptr;
-  std::string path_;  // of the node being visited
+  PyTypeObject* leaf_type_ = nullptr;  // the last that Python called a leaf, as asking it is slow
+  std::string path_;                   // of the node being visited
 };
 
 }  // namespace ddpsync

@@ -52,7 +52,7 @@ py::object trim_through_aten(py::object tensor, std::optional<Cut> cut, bool cop
 // A deferred view is enough: it is copied as it leaves the worker.
 void cut_arrays(Tree& tree, const Cuts& cuts, Mode mode) {
   for (const Leaf& leaf : cuts.arrays) {
-    if (leaf.is_static) continue;
+    if (!leaf.cut || leaf.is_static) continue;
     const auto [dim, keep] = *leaf.cut;
     if (mode != Mode::kPack && keep == leaf.sizes[dim]) continue;
     py::tuple index(dim + 1);
@@ -88,7 +88,7 @@ void apply(Tree& tree, const Cuts& cuts, Mode mode, std::optional<at::Device> de
       Source source = leaf.deferred ? leaf.deferred->source : Source{tensor, {}, {}};
       source.cut = leaf.cut;
       // A custom container may look at its tensors, so it gets real ones.
-      if (mode == Mode::kDefer && tensor.is_cpu() && !node.is_in_custom) {
+      if (mode == Mode::kDefer && tensor.is_cpu() && !tree.is_in_custom(leaf.node)) {
         node.replacement = py::cast(Deferred{std::move(source)});
       } else {
         sources.push_back(std::move(source));

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.utils.data import get_worker_info
 from ddpsync import _C, _torch_private
 from ddpsync.core.containers import Movable, is_tensordict
 
+_STOCK = _torch_private.collate.__module__
 _SMALL_BYTES = 8192
 _LARGE_BYTES = 4 << 20  # of a batch, whose page faults then cost more than a function mode
 _LEADING = 8  # entries of a leaf, by which a row is told from the others
@@ -44,16 +45,12 @@ def collate_lazily(samples: Any, stacks: list[_C.Deferred]) -> Any:
         # Converting each would cost more than the copies. A borrowed storage cannot be resized.
         return torch.from_numpy(np.array(arrays)).clone()
 
-    if not (_is_stock(functions[torch.Tensor]) and _is_stock(functions[np.ndarray])):
-        return _torch_private.collate(samples, collate_fn_map=functions)
     # Functions that others have registered, and an object's `to`, expect real tensors.
-    eager = {kind: _collate_now for kind, function in functions.items() if not _is_stock(function)}
+    eager = {kind: _collate_now for kind, each in functions.items() if each.__module__ != _STOCK}
+    if torch.Tensor in eager or np.ndarray in eager:
+        return _torch_private.collate(samples, collate_fn_map=functions)
     ours = {torch.Tensor: stack_later, np.ndarray: stack_arrays, Movable: _collate_now}
     return _torch_private.collate(samples, collate_fn_map=functions | eager | ours)
-
-
-def _is_stock(function: Callable[..., Any]) -> bool:
-    return getattr(function, "__module__", None) == _torch_private.collate.__module__
 
 
 def _collate_now(samples: Any, *, collate_fn_map: Any) -> Any:

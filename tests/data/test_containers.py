@@ -5,11 +5,12 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from ddpsync import _C, Bernoulli, Broadcast, Loader, Spec, Uniform
+from ddpsync import _C, Bernoulli, Broadcast, Loader, Spec, Uniform, current_properties
 from ddpsync.data.collate import collate_lazily
 from ddpsync.data.fingerprint import fingerprint
 from tests.containers import (
     BATCHES,
+    EdgeIndex,
     Moving,
     Protein,
     Registered,
@@ -132,6 +133,10 @@ def test_arrays_and_pytree_nodes_are_cut(workers, device):
         assert np.array_equal(batch.parts["gt_features"], x)
 
 
+def as_tensorclass(samples):
+    return BATCHES["tensorclass"](range(len(samples)))
+
+
 @any_workers
 @every_target
 def test_a_graph_batch_is_moved_by_its_own_method(workers, target):
@@ -145,6 +150,32 @@ def test_a_graph_batch_is_moved_by_its_own_method(workers, target):
         if target.type != "meta":
             assert_same(batch.to_dict(), expected.to_dict())
     assert dataset[0].x.is_cpu
+
+
+@any_workers
+@pytest.mark.parametrize("collate", [graphs.Batch.from_data_list, tuple, as_tensorclass])
+def test_the_loop_reads_the_properties_of_a_batch_that_is_no_mapping(workers, collate):
+    spec = Spec({"coin": Bernoulli(0.5)})
+    loader = Loader(
+        list(map(graph, range(16))), 2, num_workers=workers, collate_fn=collate, spec=spec
+    )
+    assert [current_properties() for _ in loader] == [spec.draw(step) for step in range(8)]
+
+
+def molecule(index):
+    result = graphs.HeteroData()
+    result["atom"].x = torch.full((3, 4), index)
+    result["atom", "bond", "atom"].edge_index = EdgeIndex([[0, 1], [1, 2]], sparse_size=(3, 3))
+    return result
+
+
+@any_workers
+def test_heterogeneous_graphs_with_tensor_subclasses(workers, device):
+    dataset, collate = list(map(molecule, range(2))), graphs.Batch.from_data_list
+    (batch,) = Loader(dataset, 2, num_workers=workers, collate_fn=collate, device=device)
+    edges = batch["bond"].edge_index
+    assert type(edges) is EdgeIndex and edges.device == batch["atom"].x.device == device
+    assert edges.as_tensor().tolist() == [[0, 1, 3, 4], [1, 2, 4, 5]]
 
 
 @any_workers
