@@ -172,9 +172,12 @@ class _SharingTensors(TorchFunctionMode):
     """Keeps `deepcopy` from copying the memory of tensors."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.__deepcopy__:
-            return args[0] if args[0].requires_grad else args[0].detach()
-        return func(*args, **(kwargs or {}))
+        if func is not torch.Tensor.__deepcopy__:
+            return func(*args, **(kwargs or {}))
+        # An alias is safe from `tensor.data = ...`, but loses a class, attributes or gradients.
+        tensor = args[0]
+        is_plain = type(tensor) is torch.Tensor and not vars(tensor) and not tensor.requires_grad
+        return tensor.detach() if is_plain else tensor
 
 
 def _move(value: Any, device: torch.device) -> Any:

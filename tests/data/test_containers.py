@@ -172,6 +172,7 @@ def molecule(index):
 @any_workers
 def test_heterogeneous_graphs_with_tensor_subclasses(workers, device):
     dataset, collate = list(map(molecule, range(2))), graphs.Batch.from_data_list
+    assert type(collate(dataset)["bond"].edge_index) is EdgeIndex
     (batch,) = Loader(dataset, 2, num_workers=workers, collate_fn=collate, device=device)
     edges = batch["bond"].edge_index
     assert type(edges) is EdgeIndex and edges.device == batch["atom"].x.device == device
