@@ -210,8 +210,7 @@ Cuts::Cuts(Tree& tree, const Rules& rules) {
     fail(
         "the batch holds no tensors to trim. Pass a tree of tensors (mappings, lists, tuples, "
         "dataclasses, pytree nodes) with a recycling dimension, and check that skip= does not "
-        "cover them all. If "
-        "the batch has no cycles, pass Spec(..., recycles=None).");
+        "cover them all. If the batch has no cycles, pass Spec(..., recycles=None).");
   }
 
   cycles = agreed_cycles(tree, claims, rules);
