@@ -10,7 +10,7 @@ from tests.helpers import assert_same
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # PyG compiles TorchScript, which torch has deprecated
-    tensordict = pytest.importorskip("tensordict")
+    tensordict = pytest.importorskip("tensordict", "0.17")
     graphs = pytest.importorskip("torch_geometric.data")
 TensorDict = tensordict.TensorDict
 EdgeIndex = pytest.importorskip("torch_geometric").EdgeIndex
