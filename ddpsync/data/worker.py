@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ddpsync import _torch_private
+from ddpsync.data.collate import collate_in_private_memory
 from ddpsync.data.fetch import Fetcher
 from ddpsync.data.serialization import UNPICKLABLE
 from ddpsync.data.tasks import NO_SAMPLE, Header, Status, Task
@@ -138,6 +139,7 @@ def _serve(
         if start.outlives_sigterm:
             signal.signal(signal.SIGTERM, lambda *_: None)
             signal.siginterrupt(signal.SIGTERM, False)
+        collate_in_private_memory()
         faulthandler.disable()  # an inherited one would not take the signals back from torch
         faulthandler.enable(stacks.fileno(), all_threads=False)
         faulthandler.register(_SHOW_STACK, stacks.fileno(), all_threads=False)
