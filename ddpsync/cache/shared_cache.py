@@ -67,7 +67,7 @@ class SharedCache:
             return deserialize(*found)  # type: ignore[no-any-return]
         value = compute(key) if _needs_argument(compute) else compute()
         try:
-            payload, skeleton = serialize(value, is_read_once=False)
+            payload, skeleton = serialize(value)
         except UNPICKLABLE as error:
             raise DdpsyncError(
                 f"the value cannot be cached ({error}). Return one that can be pickled."

@@ -33,7 +33,7 @@ class SampleOrder:
         def record() -> bytes:
             offer = np.array(self._places), np.array(self._positions), self._checked(values, ranks)
             try:
-                return _C.write_record(*serialize(offer, is_read_once=False))
+                return _C.write_record(*serialize(offer))
             except UNPICKLABLE as error:
                 raise DdpsyncError(
                     f"gather() needs values that can be pickled: {error}."

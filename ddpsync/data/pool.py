@@ -20,6 +20,7 @@ from ddpsync.data.worker import SECONDS_TO_END, Setup, Worker
 from ddpsync.errors import DdpsyncError
 
 _MILLISECONDS_BETWEEN_CHECKS = 20
+_MOST_DESCRIPTORS = 256  # that a worker keeps open for the tensors of its waiting batches
 _SECONDS_TO_START = 60  # that a worker gets beyond `timeout`, if samples have clocks of their own
 _HINT = "In training on a map-style dataset, max_failures= replaces samples that fail."
 
@@ -63,6 +64,7 @@ class Pool:
         self._jobs: collections.deque[_Job] = collections.deque()  # not yet handed over
         self._tickets = self._first_ticket = self._first_batches = 0
         self._budget = self._budgeted_depth = 0
+        self._bytes_outside, self._descriptors = 0, 1  # the most that a batch has needed
         self._idle, self._returned_at = 0.0, time.monotonic()
         self._seats: list[_Seat] = []
         self._incoming = select.poll()
@@ -151,7 +153,8 @@ class Pool:
         if depth.batches != self._budgeted_depth:  # less may be free by now
             self._set_budget()
         # The budget also holds the batch of the step, and the one before it for a moment.
-        affordable = self._budget // largest - 2 if largest else 0
+        affordable = self._budget // (largest + self._bytes_outside) - 2 if largest else 0
+        affordable = min(affordable, _MOST_DESCRIPTORS * len(self._seats) // self._descriptors)
         window = max(min(depth.batches, affordable), depth.least)
         while self._sources and len(self._jobs) < window:
             if (task := next(self._sources[0], None)) is None:
@@ -215,6 +218,9 @@ class Pool:
             return
         job, (header, location, seat.idle_since) = seat.jobs.popleft(), result
         batch = location and SharedBatch(self._arena, location)
+        if location and (sizes := location.shared_storages):
+            self._bytes_outside = max(self._bytes_outside, sum(sizes))
+            self._descriptors = max(self._descriptors, len(sizes))
         if job.ticket >= self._first_ticket:
             self._depth.loads.append(header.seconds)
             job.ready = seat.idle_since

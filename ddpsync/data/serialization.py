@@ -8,6 +8,8 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import torch
+
 from ddpsync import _C
 
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError)
@@ -17,9 +19,20 @@ UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError)
 class _Pickler(ForkingPickler):
     persistent_id: Any = None
 
-    def __init__(self, skeleton: io.BytesIO, payload: _C.Payload) -> None:
+    def __init__(self, skeleton: io.BytesIO, payload: _C.Payload, sizes: list[int] | None) -> None:
         self.persistent_id = payload.take
         super().__init__(skeleton, 4)  # under protocol 5, read-only arrays stay read-only
+        if sizes is None:
+            self.dispatch_table = copyreg.dispatch_table
+            return
+        reducers: Any = self.dispatch_table
+        share = reducers[torch.UntypedStorage]
+
+        def note_and_share(storage: torch.UntypedStorage) -> Any:
+            sizes.append(storage.nbytes())
+            return share(storage)
+
+        reducers[torch.UntypedStorage] = note_and_share
 
 
 class _Unpickler(pickle.Unpickler):
@@ -55,13 +68,17 @@ def _with_movables_on_host(batch: Any, payload: _C.Payload) -> Any:
     return _Reduced(lambda: (operator.getitem, ((movables, _Reduced(end_of_movables), batch), -1)))
 
 
-def serialize(value: Any, *, is_read_once: bool, for_gpu: bool = False) -> tuple[_C.Payload, bytes]:
-    """Returns the payload and the skeleton, which is empty if the value is a single piece."""
+def serialize(
+    value: Any, *, shared_storages: list[int] | None = None, for_gpu: bool = False
+) -> tuple[_C.Payload, bytes]:
+    """Returns the payload and the skeleton, which is empty if the value is a single piece.
+
+    With `shared_storages`, tensors that are no pieces travel as multiprocessing's handles, which
+    open only once and only while their sender lives. The list receives their sizes.
+    """
     payload, skeleton = _C.Payload(), io.BytesIO()
     if payload.take(value) is None:
-        pickler = _Pickler(skeleton, payload)
-        if not is_read_once:  # multiprocessing's reducers make handles that open only once
-            pickler.dispatch_table = copyreg.dispatch_table
+        pickler = _Pickler(skeleton, payload, shared_storages)
         pickler.dump(_with_movables_on_host(value, payload) if for_gpu else value)
     return payload, skeleton.getvalue()
 

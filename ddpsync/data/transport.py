@@ -6,14 +6,22 @@ See Note [Slabs] in csrc/data/arena.h.
 import functools
 from collections.abc import Callable
 from multiprocessing.reduction import DupFd
-from typing import Any
+from typing import Any, NamedTuple
 
 from ddpsync import _C
 from ddpsync.data.serialization import UNPICKLABLE, deserialize, serialize
 from ddpsync.errors import DdpsyncError
 
-# A slot; where the manifest begins, the skeleton begins and it ends; whether that holds tensors.
-Location = tuple[int, int, int, int, bool]
+
+class Location(NamedTuple):
+    """Where a batch lies."""
+
+    slot: int
+    manifest: int  # where that begins in the slab. The skeleton follows it.
+    skeleton: int
+    end: int
+    has_other_tensors: bool  # sparse ones and subclasses, which lie in the skeleton
+    shared_storages: list[int]  # the sizes of theirs, which lie outside the slab
 
 
 class Slabs:
@@ -35,35 +43,39 @@ class Slabs:
 
         `by_value` avoids multiprocessing's handles, which open only while their sender lives.
         """
+        sizes: list[int] = []
         try:
-            parts = serialize(batch, is_read_once=not by_value, for_gpu=self._is_pinned)
-            return functools.partial(self._store, *parts)
+            parts = serialize(
+                batch, shared_storages=None if by_value else sizes, for_gpu=self._is_pinned
+            )
+            return functools.partial(self._store, *parts, sizes)
         except UNPICKLABLE as error:
             raise DdpsyncError(
                 f"the batch cannot leave its worker ({error}). Return only values that can be "
                 "pickled, or pass num_workers=0."
             ) from error
 
-    def _store(self, payload: _C.Payload, skeleton: bytes, is_needed: bool) -> Location | None:
+    def _store(
+        self, payload: _C.Payload, skeleton: bytes, sizes: list[int], is_needed: bool
+    ) -> Location | None:
         place = self.arena.load(payload, skeleton, is_needed)
-        return place and (*place, payload.has_other_tensors)
+        return place and Location(*place, payload.has_other_tensors, sizes)
 
 
 class SharedBatch:
     """A batch that lies in a slab. The slab is reused once this and its tensors are gone."""
 
     def __init__(self, arena: _C.Arena, location: Location) -> None:
-        # Other tensors are sparse ones and subclasses, which lie in the skeleton.
-        slot, self._begin, self._middle, self._end, self.has_other_tensors = location
-        self.lease = arena.lease(slot)
+        self._at, self.has_other_tensors = location, location.has_other_tensors
+        self.lease = arena.lease(location.slot)
 
     @property
     def manifest(self) -> bytes:
-        return self.lease.read(self._begin, self._middle)
+        return self.lease.read(self._at.manifest, self._at.skeleton)
 
     @property
     def skeleton(self) -> bytes:
-        return self.lease.read(self._middle, self._end)
+        return self.lease.read(self._at.skeleton, self._at.end)
 
     def open(self) -> Any:
         return deserialize(self.skeleton, self.lease.open_on_host(self.manifest))

@@ -344,3 +344,18 @@ def test_a_sampler_that_changes_the_dataset_is_refused():
     dataset = Noisy(4)
     with refused("the sampler changes the dataset"):
         list(Loader(dataset, sampler=Rerolling(dataset), num_workers=1, prefetch_next_epoch=True))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("count, size, budget", [(64, 1, None), (1, 1 << 18, 8 << 20)])
+def test_tensors_that_travel_outside_the_slabs_limit_the_depth_too(count, size, budget):
+    def collate(samples):
+        return [torch.ones(size).as_subclass(Tagged) for _ in range(count)]
+
+    dataset = Stalling(100, ahead=50, patience=0.7)
+    batches = iter(Loader(dataset, num_workers=2, collate_fn=collate, prefetch_bytes=budget))
+    assert type(list(itertools.islice(batches, 9))[-1][0]) is Tagged
+    assert dataset.loaded.sum() <= 9 + 8

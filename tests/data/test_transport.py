@@ -91,7 +91,9 @@ def test_stack_trim_and_pack_in_one_pass(device, shape, size, cycles, is_transpo
 
 def test_of_21_cycles_one_is_moved_and_kept():
     dataset = Cycles(8, rows=100_000, cycles=21)
-    loader = Loader(dataset, num_workers=1, spec=Spec({COUNT: Choice([0])}, cycles=21))
+    loader = Loader(
+        dataset, num_workers=1, prefetch_factor=2, spec=Spec({COUNT: Choice([0])}, cycles=21)
+    )
     batches = iter(loader)
     batch = next(batches)
     assert batch["x"].untyped_storage().nbytes() == 400_000 and slab_bytes() < 4 * 1_300_000
@@ -219,7 +221,9 @@ def test_a_forked_child_neither_frees_a_batch_nor_sees_it_change():
 
 
 def test_slabs_and_descriptors_stay_flat():
-    loader = Loader(Cycles(150), num_workers=2, persistent_workers=True, spec=SPEC)
+    loader = Loader(
+        Cycles(150), num_workers=2, prefetch_factor=2, persistent_workers=True, spec=SPEC
+    )
     one_batch, labels, counts = 8192 * 4 * 12 + 8192, [], set()
     for _ in range(4):
         next(iter(loader))
@@ -232,7 +236,7 @@ def test_slabs_and_descriptors_stay_flat():
 
 def test_keeping_one_leaf_returns_the_rest_of_its_batch():
     dataset = [{"small": torch.ones(1 << 15), "large": torch.ones(1 << 20)}] * 60
-    loader = Loader(dataset, num_workers=1, persistent_workers=True)
+    loader = Loader(dataset, num_workers=1, prefetch_factor=2, persistent_workers=True)
     kept = [batch["small"] for batch in loader]
     assert slab_bytes() < 60 * (1 << 17) + 9 * (1 << 22)
     assert all(leaf.min() == 1 for leaf in kept)
@@ -266,7 +270,7 @@ def test_keeping_one_leaf_of_each_epochs_last_batch_leaks_nothing():
 
 def test_slabs_outlast_their_workers_and_abandoned_passes():
     dataset = Cycles(12)
-    loader = Loader(dataset, num_workers=2, training=False)
+    loader = Loader(dataset, num_workers=2, prefetch_factor=2, training=False)
     check(next(iter(loader)), dataset, 0)
     (arena,) = [path.stat().st_ino for path in arena_files()]
     for _ in range(25):
@@ -279,7 +283,10 @@ def test_slabs_outlast_their_workers_and_abandoned_passes():
 
 def test_slabs_shrink_after_one_huge_batch():
     loader = Loader(
-        [torch.ones(1 << 23)] + [torch.ones(1 << 15)] * 200, num_workers=1, persistent_workers=True
+        [torch.ones(1 << 23)] + [torch.ones(1 << 15)] * 200,
+        num_workers=1,
+        prefetch_factor=2,
+        persistent_workers=True,
     )
     for _ in loader:
         pass

@@ -81,7 +81,14 @@ def test_a_host_that_runs_ahead_holds_few_batches_on_the_gpu(workers):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_slabs_are_pinned_once_at_the_first_batch(pins, persistent):
     dataset, counts = Cycles(40), set()
-    loader = Loader(dataset, num_workers=4, spec=SPEC, device="cuda", persistent_workers=persistent)
+    loader = Loader(
+        dataset,
+        num_workers=4,
+        prefetch_factor=2,
+        spec=SPEC,
+        device="cuda",
+        persistent_workers=persistent,
+    )
     for length in (40, 3, 40):
         for index, batch in enumerate(itertools.islice(loader, length)):
             assert_same(batch["x"][0], dataset[index]["x"][:, : count_of(batch) + 1])
@@ -92,7 +99,7 @@ def test_slabs_are_pinned_once_at_the_first_batch(pins, persistent):
 @needs_cuda
 def test_two_passes_at_once_leave_one_set_of_pins(pins):
     dataset = Cycles(9)
-    loader = Loader(dataset, num_workers=1, training=False, device="cuda")
+    loader = Loader(dataset, num_workers=1, prefetch_factor=2, training=False, device="cuda")
     for index, pair in enumerate(zip(loader, loader, strict=True)):
         assert_same(pair, (default_collate([dataset[index]]),) * 2)
     assert (pins.count, len(pins.sizes)) == (8, 4)
