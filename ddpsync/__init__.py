@@ -9,7 +9,8 @@ from ddpsync.core.spec import Spec
 from ddpsync.core.sync import sync_and_trim
 from ddpsync.core.trimming import trim
 from ddpsync.data.loader import Loader
-from ddpsync.diagnosis.audit import AuditReport, Finding, audit
+from ddpsync.diagnosis.audit import AuditReport, audit
+from ddpsync.diagnosis.findings import Finding
 from ddpsync.diagnosis.monitor import Monitor
 from ddpsync.diagnosis.report import StepReport
 from ddpsync.errors import ArgumentError, BuildError, CommunicationError, DdpsyncError

@@ -43,6 +43,12 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def drop_empty_hooks(tensor: torch.Tensor) -> None:
+    """Once a tensor has had a hook, every backward pass takes the GIL for it, until this is run."""
+    if not tensor._backward_hooks:
+        tensor._backward_hooks = None
+
+
 def set_worker_dataset(dataset: Any) -> None:
     """Changes what `get_worker_info().dataset` returns in this worker."""
     object.__setattr__(get_worker_info(), "dataset", dataset)

@@ -6,8 +6,8 @@ says nothing. The others identify a sample, and at least one of them must agree 
 
 import itertools
 import logging
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from ddpsync.errors import DdpsyncError
 
 FIRST_SAMPLES = 4  # of a stream's worker, that are compared
 _ENTRIES = 32  # of a floating-point leaf, that are compared within rounding
+
+Reader = TypeVar("Reader", bound=Hashable)
 
 
 class Summary(NamedTuple):
@@ -36,7 +38,16 @@ class Summary(NamedTuple):
         )
 
 
-Summaries = dict[str, Summary]
+Summaries = dict[str, Summary]  # of one sample, by the path of the leaf
+Columns = dict[str, tuple[Summary, ...]]  # the same, of several samples
+
+
+class Comparison(NamedTuple):
+    """The paths of the leaves that identify a sample, by whether two ranks agree on them."""
+
+    agreeing: list[str]
+    differing: list[str]
+    agrees_only_in_index: bool  # which ranks with other data would, too
 
 
 def summarize(sample: Any) -> Summaries:
@@ -56,43 +67,30 @@ def _summary(array: Array) -> Summary:
     return Summary(digest(array), entries, scale, tolerance)
 
 
-def require_same_samples(ranks: Ranks, indices: Sequence[Any], loads: Sequence[Summaries]) -> None:
-    """`loads` has this rank's samples for the two indices, and then for both again."""
-    repeating = {
-        path: (loads[0][path], loads[1][path])
-        for path in set.intersection(*map(set, loads))
-        if all(loads[which][path].digest == loads[which + 2][path].digest for which in (0, 1))
-    }
-    offers = [
-        each
-        for each in zip(ranks.members, ranks.exchange(lambda: repeating), strict=True)
-        if each[1]
-    ]
-    for (first_rank, ours), (rank, theirs) in itertools.pairwise(offers):
-        telling = sorted(
-            path
-            for path in ours.keys() & theirs.keys()
-            if any(one.digest != two.digest for one, two in (ours[path], theirs[path]))
+def repeating_leaves(first: Sequence[Summaries], second: Sequence[Summaries]) -> Columns:
+    """The leaves that are the same in two loads of some samples."""
+    return {
+        path: tuple(sample[path] for sample in first)
+        for path in (first[0] if first else ())
+        if all(
+            path in one and path in two and one[path].digest == two[path].digest
+            for one, two in zip(first, second, strict=False)
         )
-        agreeing = [p for p in telling if all(map(Summary.agrees_with, ours[p], theirs[p]))]
-        if telling and not agreeing:
-            raise DdpsyncError(
-                f"indices {indices[0]!r} and {indices[1]!r} give other samples on rank {rank} "
-                f"than on rank {first_rank} (leaf {telling[0]!r} differs), so sharding would lose "
-                "data. If each rank holds its own part, pass shard=False. If the dataset shuffles "
-                "or splits itself, give it one seed on all ranks. For random toy data, pass "
-                "check_data=False."
-            )
-        # No error, because a leaf such as a rank's own path may differ in healthy data.
-        if agreeing != telling and all(_is_index(ours[p][0], indices[0]) for p in agreeing):
-            logging.getLogger("ddpsync").warning(
-                "ddpsync: the samples of ranks %d and %d agree only in their index, and differ in "
-                "%s. If each rank holds its own part, sharding loses data: pass shard=False.",
-                first_rank,
-                rank,
-                [path for path in telling if path not in agreeing],
-            )
-            return
+    }
+
+
+def compare(ours: Columns, theirs: Columns, first_index: Any) -> Comparison:
+    varying = sorted(
+        path
+        for path in ours.keys() & theirs.keys()
+        if any(len({leaf.digest for leaf in each[path]}) > 1 for each in (ours, theirs))
+    )
+    agreeing = [path for path in varying if all(map(Summary.agrees_with, ours[path], theirs[path]))]
+    return Comparison(
+        agreeing,
+        [path for path in varying if path not in agreeing],
+        all(_is_index(ours[path][0], first_index) for path in agreeing),
+    )
 
 
 def _is_index(leaf: Summary, index: Any) -> bool:
@@ -100,20 +98,56 @@ def _is_index(leaf: Summary, index: Any) -> bool:
     return any(leaf.digest == each.digest for form in forms for each in summarize(form).values())
 
 
+def require_same_samples(ranks: Ranks, indices: Sequence[Any], loads: Sequence[Summaries]) -> None:
+    """`loads` has this rank's samples for the two indices, and then for both again."""
+    columns = ranks.exchange(lambda: repeating_leaves(loads[:2], loads[2:]))
+    offers = [each for each in zip(ranks.members, columns, strict=True) if each[1]]
+    for (first_rank, ours), (rank, theirs) in itertools.pairwise(offers):
+        agreeing, differing, agrees_only_in_index = compare(ours, theirs, indices[0])
+        if differing and not agreeing:
+            raise DdpsyncError(
+                f"indices {indices[0]!r} and {indices[1]!r} give other samples on rank {rank} "
+                f"than on rank {first_rank} (leaf {differing[0]!r} differs), so sharding would "
+                "lose data. If each rank holds its own part, pass shard=False. If the dataset "
+                "shuffles or splits itself, give it one seed on all ranks. For random toy data, "
+                "pass check_data=False."
+            )
+        # No error, because a leaf such as a rank's own path may differ in healthy data.
+        if differing and agrees_only_in_index:
+            logging.getLogger("ddpsync").warning(
+                "ddpsync: the samples of ranks %d and %d agree only in their index, and differ in "
+                "%s. If each rank holds its own part, sharding loses data: pass shard=False.",
+                first_rank,
+                rank,
+                differing,
+            )
+            return
+
+
+def find_same_samples(
+    readers: Mapping[Reader, Sequence[int] | Array],
+) -> tuple[Reader, Reader] | None:
+    """Two readers with one sequence of fingerprints. If those are all alike, it says nothing."""
+    first_with: dict[bytes, Reader] = {}
+    for reader, samples in readers.items():
+        array = np.asarray(samples)
+        is_varied = (array != array[:1]).any()
+        if is_varied and (other := first_with.setdefault(array.tobytes(), reader)) != reader:
+            return other, reader
+    return None
+
+
 def require_distinct_streams(ranks: Ranks, starts: Sequence[dict[int, list[int]]]) -> None:
     """`starts` has, for each rank and worker, the fingerprints of its first samples."""
-    readers: dict[tuple[int, ...], str] = {}
-    for rank, by_worker in zip(ranks.members, starts, strict=True):
-        for worker, samples in by_worker.items():
-            name = f"rank {rank}" + (f", worker {worker}" if len(by_worker) > 1 else "")
-            if (
-                len(set(samples)) > 1
-                and (other := readers.setdefault(tuple(samples), name)) != name
-            ):
-                raise DdpsyncError(
-                    f"the IterableDataset gives the same first {len(samples)} samples to ({other}) "
-                    f"and ({name}), so each sample would be trained on several times. Have it "
-                    "take its share by torch.distributed.get_rank() and get_worker_info(). If it "
-                    "draws at random, seed the ranks differently. If the repeats are meant, pass "
-                    "shard=False."
-                )
+    readers = {
+        f"rank {rank}" + (f", worker {worker}" if len(by_worker) > 1 else ""): samples
+        for rank, by_worker in zip(ranks.members, starts, strict=True)
+        for worker, samples in by_worker.items()
+    }
+    if pair := find_same_samples(readers):
+        raise DdpsyncError(
+            f"the IterableDataset gives the same first {len(readers[pair[0]])} samples to "
+            f"({pair[0]}) and ({pair[1]}), so each sample would be trained on several times. Have "
+            "it take its share by torch.distributed.get_rank() and get_worker_info(). If it draws "
+            "at random, seed the ranks differently. If the repeats are meant, pass shard=False."
+        )

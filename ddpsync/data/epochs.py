@@ -40,7 +40,7 @@ class EpochReceiver:
     def __init__(self, target: Any, training: bool) -> None:
         self._target, self._training = target, training
         self._owner = getattr(target.set_epoch, "__self__", target)  # a wrapper may forward it
-        self._notes = _notes_of(self._owner)
+        self._notes = notes_of(self._owner)
         self._choices_met, self._latest_choice = 0, self._notes.choices
         method = inspect.getattr_static(type(self._owner), "set_epoch", None)
         if inspect.isfunction(method) and not hasattr(method, "records_calls"):
@@ -48,7 +48,7 @@ class EpochReceiver:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._notes = _notes_of(self._owner, self._notes)
+        self._notes = notes_of(self._owner, self._notes)
 
     def chosen_epoch(self) -> int | None:
         """The epoch that the user has set since the last pass, if it can be read."""
@@ -114,7 +114,7 @@ def _as_epoch(value: Any) -> int | None:
     return int(value) if isinstance(value, numbers.Integral) and int(value) >= 0 else None
 
 
-def _notes_of(owner: Any, default: _Notes | None = None) -> _Notes:
+def notes_of(owner: Any, default: _Notes | None = None) -> _Notes:
     if id(owner) in _notes_by_id:
         return _notes_by_id[id(owner)]
     notes = default or _Notes()
@@ -130,7 +130,7 @@ def _recording(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def set_epoch(self: Any, *arguments: Any, **named: Any) -> Any:
         result = method(self, *arguments, **named)
-        _notes_of(self).call = [*arguments, *named.values()]
+        notes_of(self).call = [*arguments, *named.values()]
         return result
 
     vars(set_epoch)["records_calls"] = True

@@ -47,7 +47,6 @@ class Inspection(NamedTuple):
     """A loader as `audit` needs it."""
 
     copy: "Loader"  # starts from the first epoch, and leaves the original as it is
-    samplers: list[Any]  # the user's own
     covers_dataset: bool  # whether an epoch is meant to
     shares_one_plan: bool
     latest_indices: Callable[[], Iterator[list[Any]] | None]  # of the copy's latest epoch
@@ -293,6 +292,11 @@ class Loader(Generic[Sample]):
         return self._sampling.is_stream
 
     @property
+    def samplers(self) -> list[Any]:
+        """The user's own."""
+        return self._sampling.samplers()
+
+    @property
     def latest_batches(self) -> Sequence[BatchInfo]:
         return self._history.latest
 
@@ -316,7 +320,6 @@ class Loader(Generic[Sample]):
 
         return Inspection(
             twin,
-            self._sampling.samplers(),
             covers_dataset=self.settings.steps_per_epoch is None,
             shares_one_plan=self._sampling.shared_length(self.settings.shard) is not None,
             latest_indices=latest_indices,

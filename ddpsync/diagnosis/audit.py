@@ -1,6 +1,7 @@
 """`audit`: do the ranks differ where they should, and agree where they should?"""
 
 import dataclasses
+import inspect
 import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,24 +9,11 @@ from typing import Any
 from ddpsync.core.arguments import as_integer, as_patterns
 from ddpsync.core.ranks import Group, Ranks
 from ddpsync.core.spec import COUNT
-from ddpsync.diagnosis.findings import CHECKS, Ranked, sees_indices
-from ddpsync.diagnosis.observe import MOST_INDICES, observe
+from ddpsync.data.loader import Loader
+from ddpsync.diagnosis.findings import CHECKS, Finding, Observations, gaps
+from ddpsync.diagnosis.observation import observe
+from ddpsync.diagnosis.snapshot import find_iterator
 from ddpsync.errors import DdpsyncError
-
-
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    """One fault that `audit` has found.
-
-    Attributes:
-        kind: Its name, such as `same-data`.
-        evidence: What the ranks saw.
-        fix: What to change.
-    """
-
-    kind: str
-    evidence: str
-    fix: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,16 +50,17 @@ def audit(
     loader: Iterable[Any],
     epochs: int = 2,
     *,
-    batches: int = 32,
+    batches: int | None = None,
     properties: Iterable[str] = (),
     group: Group = None,
 ) -> AuditReport:
-    """Runs at most `batches` batches an epoch and compares the ranks. Every rank calls it.
+    """Runs the start of a few epochs and compares the ranks. Every rank calls it.
 
     Args:
-        loader: Any loader. Its position and the global generators are left as they were.
+        loader: Any loader. It and the global generators are left as they were.
         epochs: How many epochs to compare.
-        batches: The most batches to run in each.
+        batches: The most batches to run in each. The default is 32. Where only the samples'
+            contents can show an overlap, it then goes on to 2,048 samples, for up to 10 seconds.
         properties: Keys of the batch that should agree between ranks, besides `no_recycling_iters`.
         group: The data-parallel ranks. The default is all of them.
 
@@ -79,43 +68,33 @@ def audit(
     >>> [finding.kind for finding in audit(DataLoader(range(10))).findings]
     ['same-order']
     """
-    epochs, batches = as_integer("epochs", epochs, least=1), as_integer("batches", batches, least=1)
+    epochs = as_integer("epochs", epochs, least=1)
+    batches = None if batches is None else as_integer("batches", batches, least=1)
     if isinstance(loader, Iterator):
         raise DdpsyncError("auditing an iterator would use up its batches. Pass the loader itself.")
+    loader = inspect.unwrap(loader)  # type: ignore[arg-type]
     names = [COUNT, *as_patterns(properties)]
+    if isinstance(loader, Loader):
+        names += [name for name in (loader.spec.names if loader.spec else ()) if name not in names]
+        if loader.is_stream and loader.settings.carries_on:  # its next epoch is far into the stream
+            epochs = 1
+
     ranks = Ranks.of(group)
-    observations = ranks.exchange(lambda: observe(loader, epochs, batches, names, ranks.size))
-    ranks.require_equal(
-        "the numbers of epochs", [len(seen.epochs) for seen in observations], "Pass the same."
-    )
-    ranked = dict(zip(ranks.members, observations, strict=True))
-    findings = [
-        Finding(kind, evidence, fix)
-        for kind, (check, fix) in CHECKS.items()
-        if (evidence := check(ranked))
-    ]
-    scope = f"{ranks.size} rank(s), {epochs} epoch(s), up to {batches} batches each"
-    return AuditReport(findings, list(_gaps(ranked, names)), scope)
-
-
-def _gaps(ranks: Ranked, names: list[str]) -> Iterator[str]:
-    first = next(iter(ranks.values()))
-    epochs = [epoch for seen in ranks.values() for epoch in seen.epochs]
-    if len(ranks) == 1:
-        yield "differences between ranks: there is only one. Run the audit under your launcher."
-    if len(first.epochs) == 1:
-        yield "same-order: it takes two epochs."
-    if not sees_indices(ranks):
-        yield (
-            f"missed-data: the indices are hidden or number over {MOST_INDICES:,}, so samples were "
-            "compared by content, which random augmentation disguises."
+    offers = ranks.exchange(lambda: ((epochs, batches), find_iterator(loader)))
+    limits, iterators = zip(*offers, strict=True)
+    ranks.require_equal("the numbers of epochs and batches", limits, "Pass the same.")
+    if iterator := next(filter(None, iterators), None):
+        gap = (
+            f"everything: the loader reads from a {iterator}, which a run would use up. Audit one "
+            "that makes it anew in __iter__, or that has a list in its place."
         )
-    elif first.samples is None or first.has_replacement:
-        yield "missed-data: an epoch of this loader is not meant to cover the dataset."
-    if any(epoch.steps is None for epoch in epochs):
-        yield "unequal-steps beyond the batches that were run: the loader has no length."
-    if not first.is_spied_on:
-        yield "same-randomness, unless a leaf is pure noise: this loader's dataset is out of reach."
-    found = {name for epoch in epochs for held in epoch.properties for name in held}
-    if missing := [name for name in names if name not in found]:
-        yield f"properties-differ for {', '.join(map(repr, missing))}: not a key of the batches."
+        return AuditReport([], [gap], "no batches")
+
+    own = observe(loader, epochs, batches, names, ranks)
+    seen = Observations(dict(zip(ranks.members, ranks.exchange(lambda: own), strict=True)))
+    most = max(epoch.batches_run for _, _, epoch in seen.runs())
+    return AuditReport(
+        [finding for check in CHECKS if (finding := check(seen))],
+        list(gaps(seen, names)),
+        f"{ranks.size} rank(s), {epochs} epoch(s), up to {most} batches each",
+    )

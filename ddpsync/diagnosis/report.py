@@ -3,13 +3,16 @@
 import functools
 import os
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ddpsync.diagnosis.data_waits import LoaderOptions, advice_for, split_waits
 from ddpsync.diagnosis.timing import (
     Matrix,
     critical_path,
+    recycling_counts,
     seconds_per_cycle,
     separate_waiting,
 )
@@ -18,6 +21,21 @@ from ddpsync.errors import DdpsyncError
 KINDS = ("data", "compute", "straggler", "other")
 # A smaller saving is not worth advice.
 _NOTABLE = 0.05
+_LARGE = 0.25  # a share outside the model that is worth a remark
+_ADVICE = {
+    "shared_counts": (
+        "Ranks recycle different numbers of times: sharing the count with sync_and_trim would "
+        "save {}."
+    ),
+    "slow_rank": (
+        "Rank {rank} is slower than the others: check its device, its samples and what only it "
+        "does, to save {}."
+    ),
+    "balanced_steps": (
+        "The slowest rank changes from step to step: evening out the work, as with Loader(cost=), "
+        "would save up to {}."
+    ),
+}
 
 
 class StepReport:
@@ -26,9 +44,12 @@ class StepReport:
     Args:
         rows: Each rank's recorded steps. The report covers those that all ranks have.
         warmup: How many of the first steps to leave out.
+        loaders: What is known of each rank's loader.
     """
 
-    def __init__(self, rows: dict[int, Matrix], warmup: int) -> None:
+    def __init__(
+        self, rows: dict[int, Matrix], warmup: int, loaders: Sequence[LoaderOptions] = ()
+    ) -> None:
         common = functools.reduce(np.intersect1d, [each["number"] for each in rows.values()])
         if len(common) == 0:
             raise DdpsyncError(
@@ -46,11 +67,14 @@ class StepReport:
         self._total: Matrix = np.sum(times, axis=0)
         parts = (times.data, times.compute, times.waiting, times.before + times.after)
         self._parts = dict(zip(KINDS, parts, strict=True))
-        self._per_cycle = seconds_per_cycle(steps["count"], times.compute)
+        self._counts = recycling_counts(steps)
+        self._per_cycle = seconds_per_cycle(self._counts, times.compute)
+        self._loaders = loaders or [LoaderOptions()] * len(rows)
+        self._savings, self._loading = self._replay()
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, fit for JSON. `fractions` sum to 1; `savings` are shares of step time."""
-        counts, compute = self._steps["count"], self._times.compute
+        counts, compute = self._counts, self._times.compute
         return {
             "steps": self._steps.shape[1],
             "step_seconds": float(self._total.mean()),
@@ -68,49 +92,67 @@ class StepReport:
                 },
                 "steps_with_unequal_counts": float((counts != counts[0]).any(axis=0).mean()),
             },
-            "savings": self._savings(),
+            "savings": dict(self._savings),
+            "loading": dict(self._loading),
+            "unseen": self.unseen,
             "verdict": self.verdict,
         }
 
     @property
     def verdict(self) -> str:
-        savings, fractions = self._savings(), self._fractions(np.s_[:])
-        advice = {
-            "faster_loading": (
-                "Loading holds the steps up: more workers, or a cache, would save {:.0%}."
-            ),
-            "shared_counts": (
-                "Ranks recycle different numbers of times: sharing the count with sync_and_trim "
-                "would save {:.0%}."
-            ),
-            "slow_rank": (
-                f"Rank {self.ranks[self._slowest()]} is slower than the others: check its device, "
-                f"its samples and what only it does, to save {{:.0%}}."
-            ),
-            "balanced_steps": (
-                "The slowest rank changes from step to step: evening out the work, as with "
-                "Loader(cost=), would save up to {:.0%}."
-            ),
-        }
-        notable = sorted(
-            (name for name in savings if savings[name] >= _NOTABLE),
-            key=savings.__getitem__,
-            reverse=True,
-        )
-        sentences = [advice[name].format(savings[name]) for name in notable]
+        """Each notable cause of lost time with its cure, the largest first."""
+        savings, total = self._savings, self._total.sum()
+        loader = self._loaders[self._steps["data"].sum(axis=1).argmax()]
+        # Several small causes of waiting for data may be notable together.
+        least = min(_NOTABLE, max(self._loading.values()))
+        advice = [
+            (share, advice_for(cause, loader))
+            for cause, share in self._loading.items()
+            if share >= least and savings["faster_loading"] >= _NOTABLE
+        ]
+        slowest = self.ranks[self._slowest()]
+        advice += [
+            (savings[cause], text.format("{:.0%}", rank=slowest))
+            for cause, text in _ADVICE.items()
+            if savings[cause] >= _NOTABLE
+        ]
+        sentences = [text.format(share) for share, text in sorted(advice, reverse=True)]
         if not self._times.compute.any():
             sentences.append(
-                "The model was never called: give Monitor the module that the loop calls."
+                "The model was never called, as far as its hooks show: give Monitor the module "
+                "that the loop trains."
             )
-        elif fractions["other"] > 0.25:
-            sentences.append(
-                f"{fractions['other']:.0%} goes to the optimizer, communication and the loop's "
-                "own code."
+        else:
+            if (share := self._times.before.sum() / total) > _LARGE:
+                sentences.append(f"{share:.0%} goes to the loop's code before it calls the model.")
+            if (share := self._times.after.sum() / total) > _LARGE:
+                sentences.append(
+                    f"{share:.0%} goes to the optimizer, communication and the loop's code after "
+                    "the model."
+                )
+        compute = self._times.compute.sum() / total
+        return " ".join(sentences) or f"Little time is lost: {compute:.0%} of a step is compute."
+
+    @property
+    def unseen(self) -> list[str]:
+        """What the hooks could not see, and how that time was counted."""
+        steps, notes = self._steps, []
+        forward, backward = steps["saw_forward"], steps["saw_backward"]
+        if count := (backward & ~forward).any(axis=0).sum():
+            notes.append(
+                f"The forward pass in {count} steps, as it is compiled or bypasses the module's "
+                "__call__. Their compute is counted from the arrival of the batch."
             )
-        return (
-            " ".join(sentences)
-            or f"Little time is lost: {fractions['compute']:.0%} of a step is compute."
-        )
+        if backward.any() and (count := (~backward).any(axis=0).sum()):
+            notes.append(
+                f"A backward pass in {count} steps. If they had one, it is counted as other."
+            )
+        if self._savings["faster_loading"] >= _NOTABLE and np.isnan(steps["load"]).all():
+            notes.append(
+                "How long batches take to load, which only ddpsync.Loader tells. The cause of the "
+                "waits for data is judged from their pattern."
+            )
+        return notes
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Saves a timeline of the last steps for each rank. It needs matplotlib.
@@ -127,7 +169,7 @@ class StepReport:
         save_timeline(
             path,
             self.ranks,
-            self._steps["count"],
+            self._counts,
             self._times,
             self._fractions(np.s_[:]),
             self.verdict,
@@ -151,7 +193,8 @@ class StepReport:
                 f"{count}: {seconds * 1000:.1f}" for count, seconds in by_count.items()
             )
             lines.append(f"Compute by recycling count, in ms: {listed}")
-        return "\n".join(textwrap.fill(line, 100) for line in [*lines, self.verdict])
+        lines += [self.verdict, *(f"Not seen: {note}" for note in self.unseen)]
+        return "\n".join(textwrap.fill(line, 100) for line in lines)
 
     def _fractions(self, rows: Any) -> dict[str, float]:
         seconds = {kind: float(part[rows].sum()) for kind, part in self._parts.items()}
@@ -167,12 +210,15 @@ class StepReport:
     def _slowest(self) -> int:
         return int((self._work() - self._steps["data"]).sum(axis=1).argmax())
 
-    def _savings(self) -> dict[str, float]:
-        """Removes one cause after another from the measured steps, and times what is left."""
+    def _replay(self) -> tuple[dict[str, float], dict[str, float]]:
+        """Removes one cause after another from the measured steps, and times what is left.
+
+        Returns the savings, and that of faster loading by cause.
+        """
         steps, syncs = self._steps, self._steps["syncs"].all(axis=0)
         work = self._work()
         without = {"faster_loading": work - steps["data"]}
-        surplus = steps["count"] - steps["count"].mean(axis=0)
+        surplus = self._counts - self._counts.mean(axis=0)
         evened = without["shared_counts"] = (
             without["faster_loading"] - (self._per_cycle or 0) * surplus
         )
@@ -183,7 +229,11 @@ class StepReport:
         without["balanced_steps"] = evened.mean(axis=0, keepdims=True)
         paths = [critical_path(each, syncs) for each in (work, *without.values())]
         measured = self._total.sum(axis=1).mean()
-        return {
+        savings = {
             name: max(float((before - after) / measured), 0.0)
             for name, before, after in zip(without, paths, paths[1:], strict=False)
         }
+        seconds = split_waits(
+            steps, self._loaders, lambda waits: critical_path(work - steps["data"] + waits, syncs)
+        )
+        return savings, {cause: float(each / measured) for cause, each in seconds.items()}

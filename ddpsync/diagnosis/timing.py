@@ -14,30 +14,38 @@ class Phase(enum.IntEnum):
     BEFORE = 1  # the loop's own code, before the model
     FORWARD = 2
     BETWEEN = 3  # after a forward: the loss and further cycles if more follows, or else AFTER
-    BACKWARD = 4
+    BACKWARD = 4  # from the first gradient that a hook sees
     SYNC = 5  # inside DDP's collectives or ours
     AFTER = 6  # the optimizer and logging
+    PAUSED = 7  # while a watched loop runs inside this step; it is left out
 
 
-TIMES = tuple(phase.name.lower() for phase in Phase)
+TIMES = tuple(phase.name.lower() for phase in Phase if phase is not Phase.PAUSED)
+STEPS_A_LOOP = 2**32  # a step's number is its loop's times this, plus its place in the loop
 STEP = np.dtype(
-    [("number", "i8"), ("count", "i8"), ("syncs", "?"), *((name, "f8") for name in TIMES)]
+    [
+        ("number", "i8"),
+        ("count", "i8"),  # -1 if there is none
+        *((name, "?") for name in ("is_inferred", "syncs", "saw_forward", "saw_backward")),
+        *((name, "f8") for name in ("load", *TIMES)),
+    ]
 )
 
 
 def split_step(phases: list[Phase], seconds: list[float]) -> list[float]:
     """The time spent in each phase. The last mark ends the step."""
-    times, undecided = [0.0] * len(TIMES), 0.0
-    for phase, begin, end in zip(phases, seconds, seconds[1:], strict=False):
-        if phase is Phase.BETWEEN:
-            undecided += end - begin
-            continue
-        times[phase] += end - begin
+    times = [0.0] * len(Phase)
+    upcoming = None  # the next pass of the model
+    for at in reversed(range(len(phases) - 1)):
+        phase = phases[at]
         if phase is Phase.FORWARD or phase is Phase.BACKWARD:
-            times[Phase.BETWEEN] += undecided
-            undecided = 0.0
-    times[Phase.AFTER] += undecided
-    return times
+            upcoming = phase
+        elif phase is Phase.BETWEEN and upcoming is None:
+            phase = Phase.AFTER
+        elif phase in (Phase.BEFORE, Phase.AFTER) and upcoming is Phase.BACKWARD:
+            phase = Phase.BETWEEN  # it holds a forward that no hook saw, or part of the backward
+        times[phase] += seconds[at + 1] - seconds[at]
+    return times[: len(TIMES)]
 
 
 class Times(NamedTuple):
@@ -75,11 +83,20 @@ def _beyond_least(seconds: Matrix) -> Matrix:
     return np.asarray(seconds - seconds.min(axis=0))
 
 
+def recycling_counts(steps: Matrix) -> Matrix:
+    """Forward calls that only some ranks ever make are no recycling, but validation or the like."""
+    counts = np.where((steps["count"] < 0).any(axis=0), -1, steps["count"])
+    least = counts.min(axis=0)
+    is_shared = steps["is_inferred"].any() and not (counts > least).any(axis=1).all()
+    return np.broadcast_to(least, counts.shape) if is_shared else counts
+
+
 def seconds_per_cycle(counts: Matrix, compute: Matrix) -> float | None:
     """The slope of compute time over the recycling count, within each rank."""
-    counts = counts - counts.mean(axis=1, keepdims=True)
-    if not counts.any():
+    counts, compute = counts[:, counts[0] >= 0], compute[:, counts[0] >= 0]
+    if not (counts != counts[:, :1]).any():
         return None
+    counts = counts - counts.mean(axis=1, keepdims=True)
     return max(float((counts * compute).sum() / (counts**2).sum()), 0.0)
 
 

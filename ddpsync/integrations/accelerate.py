@@ -37,7 +37,7 @@ class PreparedLoader:
     """A `Loader` that tells Accelerate where it stands. Its other attributes are the loader's."""
 
     def __init__(self, loader: Loader, accelerator: Any) -> None:
-        self.loader = loader
+        self.loader = self.__wrapped__ = loader
         self.end_of_dataloader = False
         self.remainder = -1  # the real samples of all ranks in the last step
         self._gradient_state = accelerator.gradient_state

@@ -1,207 +1,163 @@
 import itertools
+import math
 import random
 
+import hypothesis
+import hypothesis.strategies as st
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import (
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    default_collate,
-    get_worker_info,
-)
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import ddpsync
-from ddpsync import Loader, audit
+from ddpsync import Loader, Monitor, audit
+from ddpsync.diagnosis import findings, observation
+from tests.diagnosis import setups
+from tests.diagnosis.setups import ALL, FAULTY, HEALTHY, Rows, Stream
 from tests.helpers import (
-    COUNT,
-    SPEC,
-    Cycles,
     InPlaceBuckets,
-    Noisy,
+    assert_same,
+    everyone,
     generator_states,
-    indices_of,
     is_unanimous,
+    joined,
     refused,
     seed_everything,
 )
 
-DATA = range(101)
+on_cpus = pytest.mark.ranks(2, backends=["gloo"])
 
 
-class OwnGenerator(Noisy):
-    def __init__(self, length, seed):
-        super().__init__(length)
-        self.generator = np.random.default_rng(seed)
+def audited(build, name, process):
+    seed_everything(0 if "seeded alike" in name else process.rank)
+    loader, before = build(process.rank), generator_states()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(observation, "_EXTRA_SECONDS", math.inf)
+        report = audit(loader)
+    assert is_unanimous(report) and generator_states() == before
+    return loader, report
 
-    def __getitem__(self, index):
-        return index + self.generator.random()
+
+def kinds(report):
+    return [finding.kind for finding in report.findings]
 
 
-class Hidden:
-    """A wrapper that does not pass set_epoch on."""
+@on_cpus
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_loader_raises_no_alarm(process, name):
+    _, report = audited(HEALTHY[name], name, process)
+    assert report.ok, report
 
-    def __init__(self, inner):
-        self.inner = inner
+
+@on_cpus
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_fault_is_found_and_its_fix_loses_nothing(process, name):
+    fault = FAULTY[name]
+    _, report = audited(fault.build, name, process)
+    assert kinds(report) == fault.kinds and not report.ok, report
+    assert fault.advice in report.findings[-1].fix and fault.kinds[0] in str(report), report
+
+    loader, report = audited(fault.follow, name, process)
+    assert report.ok, report
+    getattr(loader, "set_epoch", int)(0)
+    ids = joined(everyone(joined(batch["id"].tolist() for batch in loader)))
+    assert set(ids) == set(ALL) and (len(ids) == len(ALL) or "unequal" in name)
+
+
+@pytest.mark.ranks(4, backends=["gloo"])
+def test_each_node_may_hold_its_own_part(process):
+    node, place = divmod(process.rank, 2)
+    part = setups.files(node)
+    assert audit(DataLoader(part, 4, sampler=DistributedSampler(part, 2, place))).ok
+    (finding,) = audit(DataLoader(part, 4, shuffle=True)).findings
+    assert "Ranks [0, 1] hold the same part" in finding.fix and "num_replicas=2" in finding.fix
+
+
+@hypothesis.given(st.integers(2, 64), st.integers(2, 10**5), st.integers(1, 500), st.integers(0))
+def test_an_overlap_is_told_from_draws_with_replacement(ranks, population, count, seed):
+    rng = np.random.default_rng(seed)
+    drawn = {str(rank): rng.integers(population, size=count) for rank in range(ranks)}
+    assert findings._overlap([drawn]) is None
+    shuffled = {str(rank): rng.permutation(1000)[:300] for rank in range(ranks)}
+    assert findings._overlap([shuffled])
+
+
+class Stateful(IterableDataset):
+    """It counts its epochs, shuffles in place and keeps a generator."""
+
+    def __init__(self):
+        self.passes, self.generator = 0, random.Random(0)
+        self.files, self.order = [[0, 1], [2, 3], [4, 5]], np.arange(2)
 
     def __iter__(self):
-        return iter(self.inner)
+        self.passes += 1
+        for each in (self.files, self.files[0], self.order):
+            self.generator.shuffle(each)
+        for file, at in itertools.product(self.files, self.order):
+            yield file[at], self.passes, self.generator.random()
 
 
-class Repeating(DistributedSampler):
-    """Repeats each index four times and then shards, as FrameDiff does."""
-
+class CountsItsEpochs:
     def __iter__(self):
-        order = np.random.default_rng(self.epoch).permutation(len(self.dataset))
-        return iter(np.repeat(order, 4)[self.rank :: self.num_replicas].tolist())
+        self.done = getattr(self, "done", 0) + 1
+        return iter(setups.by_epoch(ALL, self.done))
 
 
-class WithReplacement(DistributedSampler):
-    def __iter__(self):
-        return iter(np.random.default_rng([self.epoch, self.rank]).integers(0, 101, 50).tolist())
+def in_epoch(loader, part, epoch=37):
+    getattr(loader, part).set_epoch(epoch)
+    return loader
 
 
-class Stream(IterableDataset):
-    def __init__(self, indices, shards_workers=True):
-        self.indices, self.shards_workers, self.epoch = list(indices), shards_workers, 0
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __iter__(self):
-        indices = np.random.default_rng(self.epoch).permutation(self.indices).tolist()
-        worker = get_worker_info()
-        return iter(
-            indices[worker.id :: worker.num_workers] if worker and self.shards_workers else indices
-        )
+def half_read(loader):
+    list(itertools.islice(loader, 3))
+    loader.load_state_dict(loader.state_dict())
+    return loader
 
 
-class SameNoise:
-    def __init__(self, rank):
-        self.rank, self.epoch = rank, 0
-
-    def __iter__(self):
-        self.epoch += 1
-        generator = torch.Generator().manual_seed(self.epoch)
-        for step in range(8):
-            yield (
-                torch.tensor(100 * self.epoch + 2 * step + self.rank),
-                torch.rand(3, generator=generator),
-            )
+def a_generator():
+    return (index for index in reversed(ALL))
 
 
-class UnevenNoise(Noisy):
-    def __getitem__(self, index):
-        return torch.randn(20 + 40 * index).sum()
-
-
-class NoisyStream(Stream):
-    def __iter__(self):
-        return ({"index": index, "x": torch.randn(3)} for index in super().__iter__())
-
-
-class ShufflesThenShards(Stream):
-    def __iter__(self):
-        return iter(torch.randperm(100)[self.indices].tolist())
-
-
-def draw_count(samples):
-    return {"x": default_collate(samples), COUNT: random.randint(0, 3)}
-
-
-def sharded(dataset, **options):
-    return DataLoader(dataset, 2, sampler=DistributedSampler(dataset), **options)
-
-
-# Each builds a loader for a rank. Ranks are seeded differently unless the name says otherwise.
-CASES = {
-    "healthy": (lambda rank: sharded(DATA), []),
-    "healthy with noise": (lambda rank: sharded(Noisy(101), num_workers=2), []),
-    "healthy with drop_last": (lambda rank: sharded(DATA, drop_last=True), []),
-    "Loader, seeded alike": (lambda rank: Loader(Noisy(101), 4, True, num_workers=1), []),
-    "Loader with a spec": (lambda rank: Loader(Cycles(9, rows=2), shuffle=True, spec=SPEC), []),
-    "Loader with buckets": (lambda rank: Loader(DATA, batch_sampler=InPlaceBuckets(101)), []),
-    "Loader for validation": (lambda rank: Loader(DATA, training=False), []),
-    "with replacement": (lambda rank: DataLoader(DATA, sampler=RandomSampler(DATA, True, 50)), []),
-    "custom replacement": (lambda rank: DataLoader(DATA, sampler=WithReplacement(DATA)), []),
-    "deliberate repeats": (lambda rank: DataLoader(Noisy(20), 2, sampler=Repeating(range(20))), []),
-    "sharded stream": (lambda rank: DataLoader(Stream(DATA[rank:100:2]), num_workers=2), []),
-    "unsharded, seeded alike": (lambda rank: DataLoader(DATA, 2, shuffle=True), ["same-data"]),
-    "unsharded": (lambda rank: DataLoader(DATA, 2, shuffle=True), ["same-data"]),
-    "a seed for each rank": (
-        lambda rank: DataLoader(DATA, sampler=DistributedSampler(DATA, seed=rank)),
-        ["same-data", "missed-data"],
+FRAGILE = {
+    "a generator as the sampler": lambda kind: kind(ALL, 8, sampler=a_generator()),
+    "a generator of batches": lambda kind: kind(ALL, batch_sampler=([i] for i in a_generator())),
+    "a generator in a sampler": lambda kind: kind(ALL, 8, sampler=setups.Hidden(a_generator())),
+    "a generator in a stream": lambda kind: kind(FromIterator(a_generator()), 8),
+    "buckets": lambda kind: kind(ALL, batch_sampler=InPlaceBuckets(96)),
+    "a sampler that counts": lambda kind: kind(ALL, 8, sampler=CountsItsEpochs()),
+    "a stream with state": lambda kind: kind(Stateful(), 2),
+    "generator=": lambda kind: kind(ALL, 8, True, generator=torch.Generator().manual_seed(0)),
+    "a dataset's generator": lambda kind: kind(setups.OwnGenerator(0), 8),
+    "a dataset with epochs": lambda kind: kind(setups.ShufflesItself(), 8),
+    "a dataset's warm start": lambda kind: in_epoch(kind(setups.ShufflesItself(), 8), "dataset"),
+    "a sampler's warm start": lambda kind: in_epoch(
+        kind(ALL, 8, sampler=DistributedSampler(ALL, 1, 0)), "sampler"
     ),
-    "half of a shard": (
-        lambda rank: DataLoader(DATA, sampler=DistributedSampler(DATA, 4, rank)),
-        ["missed-data"],
+    "draws in collate_fn": lambda kind: kind(
+        Rows(make=setups.with_cycles), 8, collate_fn=setups.collate_and_sync
     ),
-    "uneven shards": (
-        lambda rank: DataLoader(Stream(DATA[rank : 20 + 8 * rank : 2])),
-        ["unequal-steps"],
-    ),
-    "long uneven shards": (
-        lambda rank: DataLoader(DATA, sampler=torch.utils.data.SubsetRandomSampler(DATA[rank::2])),
-        ["unequal-steps"],
-    ),
-    "set_epoch is hidden": (
-        lambda rank: DataLoader(DATA, sampler=Hidden(DistributedSampler(DATA))),
-        ["same-order"],
-    ),
-    "unsharded stream": (lambda rank: DataLoader(Stream(DATA)), ["same-data"]),
-    "unsharded workers": (
-        lambda rank: DataLoader(Stream(DATA[rank:100:2], False), num_workers=2),
-        ["same-data"],
-    ),
-    "noise, seeded alike": (lambda rank: sharded(Noisy(101)), ["same-randomness"]),
-    "a generator in each worker": (
-        lambda rank: sharded(OwnGenerator(101, rank), num_workers=2),
-        ["same-randomness"],
-    ),
-    "uneven noise, seeded alike": (lambda rank: sharded(UnevenNoise(101)), ["same-randomness"]),
-    "unsharded noisy stream": (lambda rank: Loader(NoisyStream(DATA)), ["same-data"]),
-    "shuffled apart": (lambda rank: Loader(ShufflesThenShards(DATA[rank:100:2]), 2), ["same-data"]),
-    "a subset on purpose": (lambda rank: Loader(DATA, sampler=RandomSampler(DATA, False, 40)), []),
-    "noise from anywhere": (SameNoise, ["same-randomness"]),
-    "unshared counts": (lambda rank: sharded(DATA, collate_fn=draw_count), ["properties-differ"]),
+    "a position": lambda kind: half_read(Loader(ALL, batch_sampler=InPlaceBuckets(96), seed=0)),
+    "a wrapper": lambda kind: setups.Hidden(kind(ALL, 8, True)),
+    "Monitor.watch": lambda kind: Monitor(torch.nn.Identity()).watch(kind(ALL, 8, True)),
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_findings(process, name):
-    build, expected = CASES[name]
-    seed_everything(0 if "seeded alike" in name else process.rank)
-    loader, before = build(process.rank), generator_states()
-    report = audit(loader)
-    assert [finding.kind for finding in report.findings] == expected, report
-    assert report.ok == (not expected) and all(kind in str(report) for kind in expected)
-    assert is_unanimous(report) and generator_states() == before
+class FromIterator(setups.Hidden, IterableDataset):
+    pass
 
 
-@pytest.mark.parametrize("stop", [0, 3])
-def test_a_loaders_position_and_sampler_stay_as_they_were(process, stop):
+@pytest.mark.parametrize("kind", [DataLoader, Loader])
+@pytest.mark.parametrize("name", FRAGILE)
+def test_the_loader_stays_as_it_was(name, kind, monkeypatch):
     def run(is_audited):
-        loader = Loader(DATA, batch_sampler=InPlaceBuckets(101), seed=0)
-        list(itertools.islice(loader, stop))
-        loader.load_state_dict(loader.state_dict())
-        assert not is_audited or audit(loader).ok
-        return indices_of([*loader, *loader])
+        monkeypatch.setattr(ddpsync.core.ranks.ALONE, "calls", {})
+        seed_everything(0)
+        loader = FRAGILE[name](kind)
+        if is_audited:
+            assert ("would use up" in "".join(audit(loader).unchecked)) == ("a generator" in name)
+        return joined(loader for _ in range(1 if "a generator" in name else 2))
 
-    assert run(is_audited=True) == run(is_audited=False)
-
-
-def test_a_data_loaders_epoch_and_generators_stay_as_they_were():
-    generator, dataset = torch.Generator().manual_seed(0), OwnGenerator(9, seed=0)
-    loader = DataLoader(dataset, sampler=DistributedSampler(dataset, 1, 0), generator=generator)
-    loader.sampler.set_epoch(5)
-    states = generator.get_state().tolist(), dataset.generator.bit_generator.state
-    audit(loader)
-    assert loader.sampler.epoch == 5 and states == (
-        generator.get_state().tolist(),
-        dataset.generator.bit_generator.state,
-    )
+    assert_same(run(is_audited=True), run(is_audited=False))
 
 
 def test_it_is_bounded_and_says_what_it_could_not_check():
@@ -210,15 +166,22 @@ def test_it_is_bounded_and_says_what_it_could_not_check():
             return ({"x": random.random()} for _ in itertools.count())
 
     report = audit(Endless(), properties=["crop"])
-    assert report.ok
-    assert all(
-        gap in str(report)
-        for gap in ("only one", "missed-data", "unequal-steps", "same-randomness", "'crop'")
-    )
+    gaps = ("only one", "missed-data", "same-data", "unequal-steps", "same-randomness", "'crop'")
+    assert report.ok and all(gap in str(report) for gap in gaps)
+
+
+@pytest.mark.parametrize("batches, seconds, loads", [(5, 99, 20), (None, 0, 128), (None, 99, 2112)])
+def test_how_much_of_a_stream_it_reads(batches, seconds, loads, monkeypatch):
+    monkeypatch.setattr(observation, "_EXTRA_SECONDS", seconds)
+    loaded = []
+    audit(DataLoader(Stream(range(9999), make=lambda i: loaded.append(i) or i), 2), batches=batches)
+    assert len(loaded) == loads
 
 
 def test_an_error_on_one_rank_reaches_all(process):
-    with pytest.raises((IndexError, ddpsync.DdpsyncError), match="out of range"):
-        audit(DataLoader([0], sampler=[process.rank]))
+    stream = Stream(rank=process.rank, make=lambda id_: [id_][id_ == 50])
+    for loader in (DataLoader([0], sampler=[process.rank]), Loader(stream, 8)):
+        with pytest.raises((IndexError, ddpsync.DdpsyncError), match="out of range"):
+            audit(loader)
     with refused("use up its batches"):
         audit(iter([1]))

@@ -9,46 +9,36 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
-from ddpsync import Loader, Monitor, StepReport, broadcast
+from ddpsync import Loader, Monitor, StepReport, broadcast, sync_and_trim
 from ddpsync.diagnosis import clocks
+from ddpsync.diagnosis.data_waits import LoaderOptions
 from ddpsync.diagnosis.timing import STEP, Phase
 from tests.gpus import occupy_the_stream
-from tests.helpers import (
-    COUNT,
-    counting_collectives,
-    is_unanimous,
-    refused,
-)
+from tests.helpers import COUNT, counting_collectives, is_unanimous, refused
+
+on_cpus = pytest.mark.ranks(2, backends=["gloo"])
+
+
+def blank_steps(ranks, steps):
+    rows = np.zeros((ranks, steps), STEP)
+    rows["number"], rows["load"] = np.arange(steps), np.nan
+    rows["syncs"] = rows["saw_forward"] = rows["saw_backward"] = True
+    return rows
 
 
 def simulated(data=0.0, compute=1.0, after=0.0, counts=0, every=1):
     """Two ranks that meet in DDP's all-reduce on every `every`-th of 40 steps."""
-    data, compute, after, counts = (
-        np.broadcast_to(each, (2, 40)) for each in (data, compute, after, counts)
-    )
-    now, rows = np.zeros(2), [[], []]
-    for step in range(40):
-        syncs = (step + 1) % every == 0
-        ready = now + data[:, step] + compute[:, step]
-        waits = syncs * (ready.max() - ready)
-        now = ready + waits + after[:, step]
-        for rank in range(2):
-            rows[rank].append(
-                (
-                    step,
-                    counts[rank, step],
-                    syncs,
-                    data[rank, step],
-                    0,
-                    compute[rank, step],
-                    0,
-                    0,
-                    waits[rank],
-                    after[rank, step],
-                )
-            )
-    return StepReport({rank: np.array(each, STEP) for rank, each in enumerate(rows)}, warmup=0)
+    rows, now = blank_steps(2, 40), np.zeros(2)
+    rows["data"], rows["forward"], rows["after"], rows["count"] = data, compute, after, counts
+    rows["syncs"] = (rows["number"] + 1) % every == 0
+    for step in rows.T:
+        ready = now + step["data"] + step["forward"]
+        step["sync"] = step["syncs"] * (ready.max() - ready)
+        now = ready + step["sync"] + step["after"]
+    return StepReport(dict(enumerate(rows)), warmup=0)
 
 
 ROTATING = (np.arange(40) + np.array([[0], [1]])) % 2
@@ -111,43 +101,253 @@ def test_our_collectives_are_timed_and_evaluation_does_not_shift_the_steps(proce
             model(torch.ones(1))
         for _ in monitor.watch(range(3)):
             broadcast(None)
-            assert monitor._step.phases[-3:] == [Phase.BEFORE, Phase.SYNC, Phase.BEFORE]
+            assert monitor._timeline.step.phases[-3:] == [Phase.BEFORE, Phase.SYNC, Phase.BEFORE]
             model(torch.ones(1)).backward()
-    assert [row[0] for row in monitor._rows] == list(range(6))
+    assert monitor.report().to_dict()["steps"] == 6
 
 
-class Time:
-    now = 0.0
-
-    def advance(self, seconds):
-        self.now += seconds
+NOW = torch.zeros(1, dtype=torch.double)  # a tensor, so that compiled code can advance it too
 
 
-def test_phases_with_no_grad_cycles(monkeypatch):
-    time = Time()
-    monkeypatch.setattr(clocks.HostClock, "stamp", staticmethod(lambda: time.now))
+@contextlib.contextmanager
+def made_up_time():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(clocks.HostClock, "stamp", staticmethod(NOW.numpy().item))
+        yield
 
-    def batches():
-        for count in (3, 0, 1, 2):
-            time.advance(2)
-            yield count
 
-    model = torch.nn.Linear(1, 1)
-    model.register_forward_hook(lambda *_: time.advance(1))
-    model.weight.register_hook(lambda _: time.advance(3))
-    monitor = Monitor(model)
-    for count in monitor.watch(batches()):
+def advance(seconds):
+    NOW.numpy()[...] += seconds
+
+
+def loaded(items, seconds=1):
+    for item in items:
+        advance(seconds)
+        yield item
+
+
+class Timed(torch.nn.Module):
+    """A forward pass takes 1 s, and a backward pass 3 s."""
+
+    def __init__(self, finish=lambda output: output):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(1, 1) for _ in range(3))
+        self.layers[1].weight.register_hook(torch.compiler.disable(lambda _: advance(3)))
+        self.finish = finish
+
+    def forward(self, batch=None):
+        NOW.add_(1)
+        hidden = self.layers[0](torch.ones(1))
+        return self.finish(self.run(self.layers[2], self.run(self.layers[1], hidden)))
+
+    def run(self, layer, hidden):
+        return layer(hidden)
+
+
+class Checkpointed(Timed):
+    def run(self, layer, hidden):
+        return checkpoint(layer, hidden, use_reentrant=True)
+
+
+def with_buffers(model):
+    model.register_buffer("mean", torch.zeros(1))
+    return model
+
+
+def compiled(target, backend="eager", **options):
+    return torch.compile(target, backend=backend, **options)
+
+
+def in_place(model, **options):
+    model.compile(backend="eager", **options)
+    return model
+
+
+def cycles(last, earlier=None, finish=lambda output: output):
+    def step(count):
         with torch.no_grad():
             for _ in range(count):
-                model(torch.ones(1))
-        model(torch.ones(1)).backward()
-        time.advance(3)
-    summary = monitor.report().to_dict()
-    assert summary["fractions"] == pytest.approx(
-        {"data": 0.2, "compute": 0.5, "straggler": 0, "other": 0.3}
+                (earlier or last)()
+        finish(last()).sum().backward()
+
+    return step
+
+
+def normal(mean):
+    return torch.distributions.Normal(mean, 1.0)
+
+
+DDP = DistributedDataParallel
+# How to build the model, how to take a step with it, and whether its forward calls can be seen.
+CALLS = {
+    "plainly": (lambda: DDP(Timed()), cycles, True),
+    "through model.module": (lambda: DDP(Timed()), lambda model: cycles(model, model.module), True),
+    "the same with buffers": (
+        lambda: DDP(with_buffers(Timed())),
+        lambda model: cycles(model, model.module),
+        True,
+    ),
+    "a Distribution": (
+        lambda: DDP(Timed(normal)),
+        lambda model: cycles(model, finish=lambda output: output.log_prob(torch.ones(1))),
+        True,
+    ),
+    "reentrant checkpoints": (lambda: DDP(Checkpointed()), cycles, True),
+    "forward()": (Timed, lambda model: cycles(model.forward), False),
+    "torch.compile(model)": (lambda: compiled(Timed(), fullgraph=True), cycles, True),
+    "compiled inside DDP": (lambda: DDP(compiled(Timed())), cycles, True),
+    "compiled around DDP": (lambda: DDP(Timed()), lambda model: cycles(compiled(model)), False),
+    "model.compile()": (lambda: in_place(Timed(), fullgraph=True), cycles, False),
+    "model.compile() with buffers": (lambda: DDP(in_place(with_buffers(Timed()))), cycles, True),
+    "a compiled step": (Timed, lambda model: compiled(cycles(model), "aot_eager"), False),
+}
+
+
+@on_cpus
+@pytest.mark.parametrize("name", CALLS)
+def test_every_step_is_recorded_however_the_model_is_called(process, name):
+    build, make_step, sees_forward = CALLS[name]
+    torch.compiler.reset()
+    step = make_step(model := build())
+    monitor = Monitor(model, warmup=0)
+    with made_up_time():
+        for epoch in range(3):
+            # Watching must not make a later epoch compile anything again.
+            with torch._dynamo.config.patch(error_on_recompile=epoch > 0):
+                for count in monitor.watch(loaded([2, 0, 1, 1] * 2, seconds=2)):
+                    step(count)
+                    advance(3)
+    report = monitor.report()
+    summary = report.to_dict()
+    assert summary["steps"] == 24 and summary["step_seconds"] == 10, report
+    assert list(summary["fractions"].values()) == pytest.approx([0.2, 0.5, 0, 0.3]), report
+    assert ("Not seen: The forward pass in 24 steps" in str(report)) != sees_forward, report
+    if sees_forward and "model.compile" not in name:
+        assert summary["recycling"]["compute_seconds_by_count"] == {0: 4, 1: 5, 2: 6}
+        assert summary["recycling"]["seconds_per_cycle"] == pytest.approx(1)
+
+
+def validate(model, is_in_eval_mode, batches=3):
+    model.train(not is_in_eval_mode)
+    with torch.no_grad():
+        for _ in range(batches):
+            model()
+    model.train()
+
+
+def micro_batches(model, count):
+    for _ in range(count):
+        model().backward()
+
+
+def own_count(rank, step):
+    return (step + 2 * rank) % 4
+
+
+def shared_in_the_step(model, rank, step, batch):
+    cycles(model)(int(sync_and_trim(batch)[COUNT][0, 0]))
+
+
+# Each takes the model, the rank, the step and a batch whose count differs between the ranks.
+STEPS = {
+    "validation after the step": lambda model, rank, step, batch: (
+        cycles(model)(0),
+        rank == 0 and step % 4 == 0 and validate(model, is_in_eval_mode=False),
+    ),
+    "validation before it": lambda model, rank, step, batch: (
+        rank == 0 and step % 4 == 0 and validate(model, is_in_eval_mode=False),
+        cycles(model)(step % 3),
+    ),
+    "validation by turns": lambda model, rank, step, batch: (
+        rank == step % 2 and validate(model, is_in_eval_mode=True),
+        cycles(model)(0),
+    ),
+    "unequal micro-batches": lambda model, rank, step, batch: micro_batches(
+        model, 1 + own_count(rank, step)
+    ),
+    "summed micro-batches": lambda model, rank, step, batch: sum(
+        model() for _ in range(1 + own_count(rank, step))
+    ).backward(),
+    "a count that the step shares": shared_in_the_step,
+    "own cycles": lambda model, rank, step, batch: cycles(model)(own_count(rank, step)),
+    "own count": lambda model, rank, step, batch: model(batch).backward(),
+}
+
+
+@on_cpus
+@pytest.mark.parametrize("name", STEPS)
+def test_only_recycling_is_taken_for_recycling(process, name):
+    model = Timed()
+    if name == "own count":
+        model.register_forward_hook(lambda _, inputs, __: advance(inputs[0][COUNT]))
+    monitor = Monitor(model)
+    batches = [{"x": torch.ones(1, 3, 4)} for _ in range(17)]
+    for step, batch in enumerate(batches if "count" in name else ()):
+        batch[COUNT] = own_count(process.rank, step)
+    with made_up_time():
+        for step, batch in enumerate(monitor.watch(batches)):
+            STEPS[name](model, process.rank, step, batch)
+    report = monitor.report()
+    assert report.to_dict()["steps"] == 16
+    assert ("Ranks recycle different" in report.verdict) == name.startswith("own"), report
+    assert (report.to_dict()["recycling"]["steps_with_unequal_counts"] > 0) == name.startswith(
+        "own"
     )
-    assert summary["recycling"]["compute_seconds_by_count"] == {0: 4, 1: 5, 2: 6}
-    assert summary["recycling"]["seconds_per_cycle"] == pytest.approx(1)
+
+
+def test_branches_that_take_turns_and_steps_without_a_backward_pass():
+    model = torch.nn.ModuleList([Timed(), Timed()])
+    monitor = Monitor(model, warmup=0)
+    with made_up_time():
+        for step in monitor.watch(range(20)):
+            loss = model[step > 9 and step % 2]()
+            if step != 18:
+                loss.backward()
+    report = monitor.report()
+    assert report.to_dict()["steps"] == 20
+    # It misses the other branch once, and then finds it.
+    assert "A backward pass in 2 steps" in report.unseen[1]
+
+
+def test_a_watched_loop_inside_a_step_is_left_out():
+    monitor = Monitor(model := Timed(), warmup=0)
+    with made_up_time():
+        for _ in monitor.watch(loaded(range(4))):
+            for _ in monitor.watch(loaded(range(3))):
+                validate(model, is_in_eval_mode=True)
+            model().backward()
+    summary = monitor.report().to_dict()
+    assert (summary["steps"], summary["step_seconds"]) == (4, 5)
+    assert summary["fractions"]["compute"] == 0.8
+
+
+def test_gradients_that_reach_no_parameter_of_the_model():
+    """As under FSDP."""
+    weight, model = torch.ones(1, requires_grad=True), torch.nn.Identity()
+    monitor = Monitor(model)
+    with made_up_time():
+        for _ in monitor.watch(range(3)):
+            hidden = 2 * weight
+            hidden.register_hook(lambda _: advance(1))
+            model(hidden + 1).backward()
+    assert monitor.report().to_dict()["fractions"]["compute"] == 1
+
+
+def test_few_parameters_keep_a_hook():
+    model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(20)))
+    for _ in Monitor(model).watch(range(6)):
+        hooked = sum(each._backward_hooks is not None for each in model.parameters())
+        model(torch.ones(1)).backward()
+    assert hooked == 2 and all(each._backward_hooks is None for each in model.parameters())
+
+
+def test_it_reads_the_options_and_load_times_of_a_loader():
+    monitor = Monitor(torch.nn.Identity(), warmup=0)
+    loader = Loader(range(3), num_workers=1, prefetch_factor=3)
+    seconds = [loader.latest_batches[-1].seconds for _ in monitor.watch(loader)]
+    assert monitor.report()._steps["load"].tolist() == [seconds]
+    assert monitor.report()._loaders == (LoaderOptions(1, is_ours=True, has_fixed_depth=True),)
+    assert LoaderOptions.of(DataLoader([], num_workers=2)) == LoaderOptions(2)
 
 
 @pytest.mark.needs_cuda
@@ -194,11 +394,12 @@ def test_ddps_wait_for_its_all_reduce_lies_in_the_sync_phase(process):
     monitor, gradients = Monitor(model), []
     for _ in monitor.watch([0]):
         loss = model(torch.full((1,), 2.0 * process.rank, device=process.device))
-        monitor._mark = lambda phase: gradients.append(
+        step = monitor._timeline.step
+        step.mark = lambda phase: gradients.append(
             (phase, None if model.module.weight.grad is None else model.module.weight.grad.item())
         )
         loss.backward()
-        del monitor._mark
+        del step.mark
     assert gradients == [(Phase.BACKWARD, None), (Phase.SYNC, process.rank * 2), (Phase.AFTER, 1)]
 
 
