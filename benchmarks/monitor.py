@@ -1,10 +1,11 @@
-"""Whether `Monitor` recovers injected delays, and what it costs."""
+"""Whether `Monitor` recovers injected delays and names their cures, and what it costs."""
 
 import time
 
 import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 import ddpsync
 from benchmarks.loops import LOOPS, Probe, seconds_a_step
@@ -67,6 +68,62 @@ def recovery_row(name):
     )
 
 
+class Slow(torch.utils.data.Dataset):
+    def __init__(self, units):
+        self.units = units
+
+    def __len__(self):
+        return len(self.units)
+
+    def __getitem__(self, index):
+        time.sleep(UNIT * self.units[index])
+        return index
+
+
+# Units of loading for each sample of an epoch, the epochs, and the options before and after the
+# cure. A step computes for one unit.
+WAITS = {
+    "too few workers": ([4] * 60, 1, {"num_workers": 2}, {"num_workers": 6}),
+    "slow samples": (
+        [16 if index % 25 == 24 else 0.5 for index in range(130)],
+        1,
+        {"num_workers": 4, "prefetch_factor": 2},
+        {"num_workers": 4},
+    ),
+    "short epochs": (
+        [3] * 8,
+        8,
+        {"num_workers": 4},
+        {"num_workers": 4, "prefetch_next_epoch": True},
+    ),
+}
+
+
+def run_loader(process, name, kind, options):
+    units, epochs, *_ = WAITS[name]
+    loader, model = kind(Slow(units), **options), Sleeper(1, 1)
+    monitor = ddpsync.Monitor(model)
+    for _ in range(epochs):
+        for _ in monitor.watch(loader):
+            model(UNIT).backward()
+    return monitor.report().to_dict()
+
+
+def cure_rows(name):
+    *_, options, cure = WAITS[name]
+    cured = on_ranks(1, run_loader, name, ddpsync.Loader, cure)[0]
+    for kind in (ddpsync.Loader, DataLoader):
+        summary = on_ranks(1, run_loader, name, kind, options)[0]
+        cause = max(summary["loading"], key=summary["loading"].get)
+        yield {
+            "set-up": name,
+            "loader": kind.__name__,
+            "largest cause": cause,
+            "saving promised": f"{summary['loading'][cause]:.0%}",
+            "saved by the cure": f"{1 - cured['step_seconds'] / summary['step_seconds']:.0%}",
+        }
+
+
 def overhead(process, loop):
     monitor = ddpsync.Monitor(model := Probe())
     batches = [{"no_recycling_iters": torch.ones(1, 2, dtype=torch.long)}] * 150
@@ -84,6 +141,7 @@ def overhead(process, loop):
 
 def main():
     table("`Monitor` on 2 ranks: reported / injected", map(recovery_row, SCENARIOS))
+    table("`Monitor` on waits for data", (row for name in WAITS for row in cure_rows(name)))
     table(
         "`Monitor`: a DDP step of a one-weight model, on 1 rank",
         (on_ranks(1, overhead, loop)[0] for loop in LOOPS),

@@ -48,9 +48,12 @@ def split_waits(
 
 
 def _is_cold(steps: Matrix, loader: LoaderOptions) -> Matrix:
-    """The steps that take each worker's first batch of an epoch."""
-    first = 1 if loader.workers is None or loader.prefetches_next_epoch else loader.workers
-    return np.asarray(steps["number"] % STEPS_A_LOOP < first)
+    """The steps that take each worker's first batch. A `Loader` also stops them in its last."""
+    places = steps["number"] % STEPS_A_LOOP
+    if loader.workers is None or loader.prefetches_next_epoch:
+        return np.asarray(places == 0)
+    is_last = np.diff(places, append=0) <= 0
+    return np.asarray((places < loader.workers) | (is_last & loader.is_ours & (loader.workers > 0)))
 
 
 def _warm(steps: Matrix, loader: LoaderOptions, pace: float) -> Matrix:

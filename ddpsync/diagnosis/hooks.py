@@ -4,11 +4,12 @@ Note [Hooks and torch.compile]
 A hook that does anything inside a compiled region would break its graph, so there the forward hooks
 trace to nothing. They keep their ids from epoch to epoch, or the model would be compiled again.
 The backward pass is seen through hooks on parameters, which autograd runs outside any graph.
+In a compiled step the compiler would still take each callback for code to compile, unless disabled.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -16,18 +17,11 @@ from torch.utils.hooks import RemovableHandle
 
 from ddpsync import _torch_private
 from ddpsync.core.trimming import named_tensors
+from ddpsync.diagnosis.timeline import Timeline
 
 # For how many backward passes all parameters have hooks: at the very start, and after a step that
 # showed none. It may have taken another branch, or really have had none, so retries are limited.
 _FIRST_SEARCHES, _RETRY_SEARCHES, _RETRIES_A_LOOP = 4, 16, 4
-
-
-class Listener(Protocol):
-    def enter_forward(self, module: Any, inputs: Any) -> None: ...
-    def leave_forward(self) -> None: ...
-    def enter_wrapper(self, module: Any, inputs: Any) -> None: ...
-    def leave_wrapper(self, module: Any, inputs: Any, output: Any) -> None: ...
-    def note_gradient(self) -> None: ...
 
 
 class ModelHooks:
@@ -36,8 +30,8 @@ class ModelHooks:
     After those, the parameters whose gradients came first and last keep their hooks.
     """
 
-    def __init__(self, model: torch.nn.Module, listener: Listener) -> None:
-        self._model, self._listener = model, listener
+    def __init__(self, model: torch.nn.Module, timeline: Timeline) -> None:
+        self._model, self._timeline = model, timeline
         self._forward_hooks: list[tuple[RemovableHandle, _ForwardHook]] = []
         self._parameter_hooks: dict[int, tuple[torch.Tensor, RemovableHandle]] = {}
         self._kept: set[int] = set()  # the ids of parameters
@@ -69,15 +63,15 @@ class ModelHooks:
             self._search()
 
     def _register_forward_hooks(self) -> None:
-        model, listener = self._model, self._listener
+        model, timeline = self._model, self._timeline
         inner = model.module if isinstance(model, DistributedDataParallel) else model
         hooks = [
-            (inner.register_forward_pre_hook, listener.enter_forward),
+            (inner.register_forward_pre_hook, timeline.enter_forward),
             (inner.register_forward_hook, self._leave_forward),
         ]
         if inner is not model and next(model.buffers(), None) is not None:  # DDP broadcasts them
-            hooks.append((model.register_forward_pre_hook, listener.enter_wrapper))
-            hooks.append((model.register_forward_hook, listener.leave_wrapper))
+            hooks.append((model.register_forward_pre_hook, timeline.enter_wrapper))
+            hooks.append((model.register_forward_hook, timeline.leave_wrapper))
         for register, method in hooks:
             hook = _ForwardHook(torch.compiler.disable(method))
             self._forward_hooks.append((register(hook), hook))
@@ -101,7 +95,7 @@ class ModelHooks:
             _torch_private.drop_empty_hooks(parameter)
 
     def _leave_forward(self, module: Any, inputs: Any, output: Any) -> None:
-        self._listener.leave_forward()
+        self._timeline.leave_forward()
         # Under FSDP the gradients go to other tensors than the parameters.
         for _, tensor in () if self._kept or self._fired else named_tensors(output):
             if tensor.grad_fn:
@@ -110,7 +104,7 @@ class ModelHooks:
     def _on_gradient(self, parameter: int | None, gradient: Any) -> None:
         if self._searches and parameter is not None:
             self._fired.append(parameter)
-        self._listener.note_gradient()
+        self._timeline.note_gradient()
 
 
 class _ForwardHook:

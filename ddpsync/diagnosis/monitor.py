@@ -112,7 +112,7 @@ class Monitor:
                     yield batch
                 finally:  # a loop that is left early ends its step too
                     del batch
-                    step.mark(Phase.AFTER)
+                    step.end()
                     has_backward = Phase.BACKWARD in step.phases
                     if has_backward and log is self._evaluation:
                         log, first = self._training, self._training.add_loop(loader)
@@ -140,9 +140,6 @@ class Monitor:
             outer.mark(outer.phases[-2])
 
     def _record(self, step: Step, log: _Log) -> None:
-        if not isinstance(step.clock, GpuClock):
-            log.steps.append(step)
-            return
         if len(self._pending) < _MOST_PENDING:
             log.steps.append(step)
             self._pending.append(step)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ddpsync.diagnosis.data_waits import LoaderOptions, advice_for, split_waits
 from ddpsync.diagnosis.timing import (
+    STEPS_A_LOOP,
     Matrix,
     critical_path,
     recycling_counts,
@@ -147,6 +148,9 @@ class StepReport:
             notes.append(
                 f"A backward pass in {count} steps. If they had one, it is counted as other."
             )
+        gaps = np.diff(steps["number"][0] % STEPS_A_LOOP) - 1
+        if count := gaps[gaps > 0].sum():
+            notes.append(f"{count} steps, in which the host was too far ahead of the GPU.")
         if self._savings["faster_loading"] >= _NOTABLE and np.isnan(steps["load"]).all():
             notes.append(
                 "How long batches take to load, which only ddpsync.Loader tells. The cause of the "
@@ -215,7 +219,8 @@ class StepReport:
 
         Returns the savings, and that of faster loading by cause.
         """
-        steps, syncs = self._steps, self._steps["syncs"].all(axis=0)
+        steps = self._steps
+        syncs = steps["syncs"].all(axis=0) | ~steps["saw_backward"].any()
         work = self._work()
         without = {"faster_loading": work - steps["data"]}
         surplus = self._counts - self._counts.mean(axis=0)

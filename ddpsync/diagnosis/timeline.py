@@ -13,7 +13,7 @@ from ddpsync.diagnosis.timing import Phase, split_step
 
 class Step:
     number = 0
-    count: int | None = None  # as the batch states it
+    count: Any = None  # the batch's own leaf, and its value once the step has ended
     no_grad_forwards = 0  # of a model in training mode, before its first forward with gradients
     has_grad_forward = False
     syncs = False  # false while gradients only accumulate
@@ -28,17 +28,20 @@ class Step:
         self.phases.append(phase)
         self.stamps.append(self.clock.stamp())
 
+    def end(self) -> None:
+        self.mark(Phase.AFTER)
+        self.count = _read_count(self.count)
+
     def as_row(self) -> tuple[Any, ...]:
         """For `timing.STEP`, once the stamps have been read."""
-        has_backward = Phase.BACKWARD in self.phases
         inferred = self.no_grad_forwards if self.has_grad_forward else -1
         return (
             self.number,
             inferred if self.count is None else self.count,
             self.count is None,
-            self.syncs or not (has_backward or self.has_grad_forward),
+            self.syncs,
             Phase.FORWARD in self.phases,
-            has_backward,
+            Phase.BACKWARD in self.phases,
             self.load,
             *split_step(self.phases, self.stamps),
         )
@@ -48,10 +51,12 @@ class Timeline:
     def __init__(self, model: torch.nn.Module, recycles: str) -> None:
         self.step: Step | None = None
         self._recycles = recycles
-        self._ddp: Any = model if hasattr(model, "require_forward_param_sync") else None
+        self._ddp: Any = model if hasattr(model, "require_backward_grad_sync") else None
         self._depth = 0  # a model may call itself
         self._in_backward = False
-        self._callbacks = [torch.compiler.disable(each) for each in (self._enter_sync, self._leave)]
+        # See Note [Hooks and torch.compile].
+        self._after_gradients = torch.compiler.disable(self._enter_all_reduce)
+        self._after_all_reduce = torch.compiler.disable(self._leave_backward)
 
     def begin(self, clock: HostClock) -> Step:
         self._depth, self._in_backward = 0, False
@@ -60,7 +65,7 @@ class Timeline:
 
     def note_batch(self, step: Step, batch: Any) -> None:
         if isinstance(batch, dict | Mapping) and (count := batch.get(self._recycles)) is not None:
-            step.count = _read_count(count)
+            step.count = count
 
     def around_collective(self, is_entering: bool) -> None:
         if step := self.step:
@@ -99,16 +104,16 @@ class Timeline:
         if (step := self.step) and not self._in_backward:
             self._in_backward = True
             step.mark(Phase.BACKWARD)
-            _torch_private.after_backward(self._callbacks[0])
+            _torch_private.after_backward(self._after_gradients)
 
-    def _enter_sync(self) -> None:
+    def _enter_all_reduce(self) -> None:
         # DDP waits for its all-reduce in a callback that it queues between this one and the next.
         if step := self.step:
             step.mark(Phase.SYNC)
-            step.syncs |= self._ddp is None or self._ddp.require_forward_param_sync
-        _torch_private.after_backward(self._callbacks[1])
+            step.syncs |= self._ddp is None or self._ddp.require_backward_grad_sync
+        _torch_private.after_backward(self._after_all_reduce)
 
-    def _leave(self) -> None:
+    def _leave_backward(self) -> None:
         self._in_backward, self._depth = False, 0
         if step := self.step:
             step.mark(Phase.AFTER)

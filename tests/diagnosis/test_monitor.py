@@ -435,6 +435,11 @@ def test_the_plot(tmp_path):
     assert {bytes.fromhex(colour) for colour in ("E69F00", "0072B2", "D55E00")} <= colours
 
 
+def test_steps_that_the_gpu_was_too_late_for_are_reported():
+    rows = np.delete(blank_steps(1, 9)[0], [4, 5])
+    assert StepReport({0: rows}, warmup=0).unseen[0].startswith("2 steps")
+
+
 def test_a_report_without_steps():
     with refused("no step was recorded"):
         Monitor(torch.nn.Identity()).report()
