@@ -21,9 +21,7 @@ class LoaderOptions(NamedTuple):
     def of(loader: Any) -> "LoaderOptions":
         if hasattr(loader, "latest_batches"):
             is_fixed = loader.prefetch_factor is not None
-            return LoaderOptions(
-                loader.num_workers, True, is_fixed, getattr(loader, "prefetch_next_epoch", False)
-            )
+            return LoaderOptions(loader.num_workers, True, is_fixed, loader.prefetch_next_epoch)
         return LoaderOptions(loader.num_workers if isinstance(loader, DataLoader) else None)
 
 
@@ -74,8 +72,13 @@ def _lag(steps: Matrix, loader: LoaderOptions, pace: float) -> float:
         return max(float(steps["load"].mean()) / workers - pace, 0.0)
     # Too few workers make a step wait in each of their turns, and slow samples only in some.
     waits = steps["data"][~_is_cold(steps, loader)]
+    if len(waits) < workers:
+        return 0.0
+    if workers > 1 and _comes_in_bursts(waits, workers):
+        # After a long wait the next batches are ready, so the least waits are for receiving them.
+        waits = np.maximum(waits - np.quantile(waits, 0.25), 0)
     turns = waits[: len(waits) // workers * workers].reshape(-1, workers)
-    return float(np.median(turns.mean(axis=1))) if len(turns) else 0.0
+    return float(np.median(turns.mean(axis=1)))
 
 
 def _other_cause(waits: Matrix, loads: Matrix, loader: LoaderOptions, pace: float) -> str:

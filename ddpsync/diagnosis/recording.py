@@ -54,9 +54,12 @@ class Recorder:
         reads_batches = getattr(dataset, "__getitems__", None)
         return (_RecordedBatches if reads_batches else _RecordedMap)(dataset, self)
 
-    @property
-    def is_fresh(self) -> bool:
-        return self._reads == 0
+    def claim_probe(self) -> bool:
+        """True once an epoch, even if the probe ends its worker and another takes over."""
+        if self._reads or getattr(get_worker_info(), "id", 0) or (self._folder / "probed").exists():
+            return False
+        (self._folder / "probed").touch()
+        return True
 
     def read(self, dataset: Any, load: Callable[[], Any], notes_draws: bool, is_many: bool) -> Any:
         self._reads += 1
@@ -137,7 +140,7 @@ class _RecordedMap(_Recorded):
 
     def _read(self, load: Callable[[], Any], is_many: bool) -> Any:
         # A dataset that has workers may not be ready to be read in the main process.
-        if self._recorder.is_fresh and not getattr(get_worker_info(), "id", 0):
+        if self._recorder.claim_probe():
             self._probe()
         return self._recorder.read(self._dataset, load, notes_draws=True, is_many=is_many)
 

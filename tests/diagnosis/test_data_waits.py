@@ -92,6 +92,11 @@ def test_the_verdict_names_the_cure(name, is_ours):
     assert run(loads, **options).to_dict()["step_seconds"] < 1.06
 
 
+def test_a_data_loaders_time_to_receive_is_not_blamed_on_its_workers():
+    loads = rarely_slow(1, np.random.default_rng(0))
+    assert cures_named(run(loads, receiving=0.2, is_ours=False)) == [DEPTH]
+
+
 def test_what_only_a_loader_of_ours_can_tell():
     rng = np.random.default_rng(0)
     assert cures_named(run(even(0.5, rng), receiving=0.3)) == [COLLATE]

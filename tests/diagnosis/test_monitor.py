@@ -437,6 +437,7 @@ def test_the_plot(tmp_path):
 
 def test_steps_that_the_gpu_was_too_late_for_are_reported():
     rows = np.delete(blank_steps(1, 9)[0], [4, 5])
+    rows["forward"] = 1
     assert StepReport({0: rows}, warmup=0).unseen[0].startswith("2 steps")
 
 
