@@ -60,7 +60,7 @@ def audit(
         loader: Any loader. It and the global generators are left as they were.
         epochs: How many epochs to compare.
         batches: The most batches to run in each. The default is 32. Where only the samples'
-            contents can show an overlap, it then goes on to 2,048 samples, for up to 10 seconds.
+            contents can show an overlap, it then goes on to 2,048 samples, if they load quickly.
         properties: Keys of the batch that should agree between ranks, besides `no_recycling_iters`.
         group: The data-parallel ranks. The default is all of them.
 

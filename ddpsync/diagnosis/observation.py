@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import tempfile
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -29,7 +30,9 @@ USUAL_BATCHES = 32
 MOST_INDICES = 10_000_000  # over all ranks, since each of them receives all
 # Without indices, only samples that two ranks have both read show an overlap. Of n samples from a
 # dataset of N, those are about n² / N, so it takes many.
-_EXTRA_SAMPLES, _EXTRA_SECONDS = 2048, 10.0
+_EXTRA_SAMPLES = 2048
+_DATASET_SECONDS = 10.0  # that they may take in the dataset
+_WALL_SECONDS = 120.0  # and with collation and communication
 _END = object()
 
 
@@ -92,6 +95,7 @@ class _Copy:
 
     def batches(self, epoch: int) -> Generator[Any, None, None]:
         """Calls `set_epoch` as training loops and frameworks do."""
+        self.recorder.clear()
         parts = [getattr(self.loader, name, None) for name in ("sampler", "batch_sampler")]
         parts += [getattr(parts[-1], "sampler", None), getattr(self.loader, "dataset", None)]
         for owner in (self.loader, *(() if self.inspection else parts)):
@@ -210,18 +214,19 @@ def _run(
     copy: _Copy, number: int, batches: int, reads_on: bool, names: Sequence[str], ranks: Ranks
 ) -> tuple[Epoch, dict[int | None, list[Sample]]]:
     notes: list[BatchNotes] = []
-    most = max(batches, -(-_EXTRA_SAMPLES // _batch_size(copy.loader)) if reads_on else 0)
-    count, deadline = 0, time.monotonic() + _EXTRA_SECONDS
+    count, most, deadline = 0, batches, time.monotonic() + _WALL_SECONDS
 
     def take(batch: Any) -> bool:
-        nonlocal count
+        nonlocal count, most
         count += 1
         if count <= batches:
             notes.append(_batch_notes(batch, names))
+        if count == batches and reads_on:
+            most = _affordable_batches(copy)
         return count < batches or (count < most and time.monotonic() < deadline)
 
     has_ended = _read_in_step(copy.batches(number), take, ranks)
-    samples, probes = copy.recorder.collect()
+    samples, probes = copy.recorder.records()
     probe = None if _is_stream(copy.loader) else next(iter(probes.values()), None)
     listed: list[Batches | None] = []  # a sampler that fails on one rank has to stop them all
     ranks.exchange(lambda: listed.append(_list_indices(copy, MOST_INDICES // ranks.size)))
@@ -237,11 +242,18 @@ def _run(
     return Epoch(notes, count, steps, indices, probe, draws), samples
 
 
+def _affordable_batches(copy: _Copy) -> int:
+    workers = copy.recorder.records()[0].values()
+    seconds = [sample.seconds for samples in workers for sample in samples[1:]]  # after start-up
+    samples = _DATASET_SECONDS * len(workers) * len(seconds) / max(sum(seconds), 1e-9)
+    return math.ceil(min(samples, _EXTRA_SAMPLES) / _batch_size(copy.loader))
+
+
 def _probe_stream(loader: Any, recorder: Recorder, ranks: Ranks) -> dict[int | None, Probe]:
     turns, workers = itertools.count(1), getattr(loader, "num_workers", 0)
     with unchanged(loader):
         _read_in_step(_Copy(loader, recorder).batches(0), lambda _: next(turns) < workers, ranks)
-    return recorder.collect()[1]
+    return recorder.records()[1]
 
 
 def _noisy_leaves(one: dict[int | None, Probe], other: dict[int | None, Probe]) -> set[str]:

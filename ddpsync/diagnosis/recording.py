@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 import random
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ _SAMPLES_WITH_DRAWS = 64  # of a worker in an epoch, since reading the generator
 class Sample(NamedTuple):
     leaves: dict[str, int]  # a digest of each
     draws: dict[str, int]  # the generators that it used, and the states that it found them in
+    seconds: float  # that the dataset took
 
 
 class Probe(NamedTuple):
@@ -65,28 +67,34 @@ class Recorder:
         self._reads += 1
         generators = _generators(dataset) if self._reads <= _SAMPLES_WITH_DRAWS else {}
         before = _states(generators if notes_draws else {})
+        began = time.perf_counter()
         loaded = load()
+        seconds = time.perf_counter() - began
         after = _states(generators) if before else {}
         draws = {name: state for name, state in before.items() if after[name] != state}
-        for sample in loaded if is_many and isinstance(loaded, list) else [loaded]:
+        samples = loaded if is_many and isinstance(loaded, list) else [loaded]
+        for sample in samples:
             leaves = {path: digest(array) for path, array in readable_arrays(sample).items()}
-            self.write(Sample(leaves, draws))
+            self.write(Sample(leaves, draws, seconds / len(samples)))
         return loaded
 
     def write(self, record: Sample | Probe) -> None:
         with (self._folder / str(os.getpid())).open("ab") as log:
             log.write(pickle.dumps((getattr(get_worker_info(), "id", None), record)))
 
-    def collect(self) -> tuple[dict[int | None, list[Sample]], dict[int | None, Probe]]:
-        """Returns the records by worker, and starts afresh."""
+    def clear(self) -> None:
+        self._reads = 0
+        for path in self._folder.iterdir():
+            path.unlink()
+
+    def records(self) -> tuple[dict[int | None, list[Sample]], dict[int | None, Probe]]:
+        """The samples and the probes so far, by worker."""
         records = []
         for path in self._folder.iterdir():
-            # A worker that is stopped may leave half a record.
+            # A worker may have written half a record.
             with path.open("rb") as log, contextlib.suppress(EOFError, pickle.UnpicklingError):
                 while True:
                     records.append(pickle.load(log))
-            path.unlink()
-        self._reads = 0
         records.sort(key=lambda record: record[0] or 0)
         samples: dict[int | None, list[Sample]] = {}
         for worker, record in records:

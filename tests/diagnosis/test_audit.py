@@ -32,7 +32,7 @@ def audited(build, name, process):
     seed_everything(0 if "seeded alike" in name else process.rank)
     loader, before = build(process.rank), generator_states()
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(observation, "_EXTRA_SECONDS", math.inf)
+        monkeypatch.setattr(observation, "_DATASET_SECONDS", math.inf)
         report = audit(loader)
     assert is_unanimous(report) and generator_states() == before
     return loader, report
@@ -172,7 +172,7 @@ def test_it_is_bounded_and_says_what_it_could_not_check():
 
 @pytest.mark.parametrize("batches, seconds, loads", [(5, 99, 20), (None, 0, 128), (None, 99, 2112)])
 def test_how_much_of_a_stream_it_reads(batches, seconds, loads, monkeypatch):
-    monkeypatch.setattr(observation, "_EXTRA_SECONDS", seconds)
+    monkeypatch.setattr(observation, "_DATASET_SECONDS", seconds)
     loaded = []
     audit(DataLoader(Stream(range(9999), make=lambda i: loaded.append(i) or i), 2), batches=batches)
     assert len(loaded) == loads
