@@ -233,6 +233,9 @@ HEALTHY = {
     "a dataset that shuffles itself": lambda rank: Loader(ShufflesItself(), 2),
     "Loader, seeded alike": lambda rank: ours(Rows(make=noisy), num_workers=1),
     "Loader across epochs": lambda rank: ours(Rows(), num_workers=1, prefetch_next_epoch=True),
+    "Loader with a sample that fails": lambda rank: ours(
+        Rows(make=lambda id_: 1 / id_), max_failures=3
+    ),
     "Loader with a spec": lambda rank: ours(Rows(make=with_cycles), spec=SPEC),
     "Loader with buckets": lambda rank: Loader(ALL, batch_sampler=InPlaceBuckets(96)),
     "Loader for validation": lambda rank: Loader(range(97), 4, training=False),
