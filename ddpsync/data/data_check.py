@@ -79,11 +79,13 @@ def repeating_leaves(first: Sequence[Summaries], second: Sequence[Summaries]) ->
     }
 
 
+def varies(column: Sequence[Summary]) -> bool:
+    return len({leaf.digest for leaf in column}) > 1
+
+
 def compare(ours: Columns, theirs: Columns, first_index: Any) -> Comparison:
     varying = sorted(
-        path
-        for path in ours.keys() & theirs.keys()
-        if any(len({leaf.digest for leaf in each[path]}) > 1 for each in (ours, theirs))
+        path for path in ours.keys() & theirs.keys() if varies(ours[path]) or varies(theirs[path])
     )
     agreeing = [path for path in varying if all(map(Summary.agrees_with, ours[path], theirs[path]))]
     return Comparison(

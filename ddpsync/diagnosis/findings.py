@@ -459,8 +459,8 @@ def gaps(seen: Observations, names: Sequence[str]) -> Iterator[str]:
     if seen.has_indices and seen.groups is None:
         yield (
             "whether an index gives the same sample on all ranks, as the samples that were tried "
-            "failed or agree only in part. If it does, the loader has to shard. If each rank holds "
-            "its own part, it must not."
+            "failed, were picked at random or agree only in part. If it does, the loader has to "
+            "shard. If each rank holds its own part, it must not."
         )
     if not seen.has_one_dataset:
         last = first.epochs[-1]

@@ -19,6 +19,7 @@ from ddpsync.core.ranks import Ranks
 from ddpsync.core.spec import COUNT, SKIP
 from ddpsync.core.trimming import named_tensors
 from ddpsync.data.batches import Array, Batches, read_indices
+from ddpsync.data.data_check import varies
 from ddpsync.data.fingerprint import fingerprint
 from ddpsync.data.loader import Loader
 from ddpsync.data.sampling import known_length, nested_samplers
@@ -265,10 +266,7 @@ def _noisy_leaves(one: dict[int | None, Probe], other: dict[int | None, Probe]) 
         path: {a.digest != b.digest for a, b in zip(ours[path], theirs[path], strict=False)}
         for path in ours.keys() & theirs.keys()
     }
-    stays = any(
-        changed == {False} and len({leaf.digest for leaf in ours[path]}) > 1
-        for path, changed in changes.items()
-    )
+    stays = any(changed == {False} and varies(ours[path]) for path, changed in changes.items())
     has_noise = stays and {True} in changes.values()
     return {path for path, changed in changes.items() if has_noise and True in changed}
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 
-from ddpsync.data.data_check import Columns, Summaries, repeating_leaves, summarize
+from ddpsync.data.data_check import Columns, Summaries, repeating_leaves, summarize, varies
 from ddpsync.data.fingerprint import digest, fingerprint, readable_arrays
 from ddpsync.data.sampling import known_length
 from ddpsync.diagnosis.snapshot import find_generators, get_state, set_seed, set_state
@@ -170,12 +170,16 @@ class _RecordedMap(_Recorded):
                 undo.callback(set_state, generator, get_state(generator))
             first, states = zip(*map(load, indices), strict=True)
             columns = repeating_leaves(first, [load(index)[0] for index in indices])
+            other, other_states = load(indices[0], seed=1)
             reseeded = frozenset(
                 name
-                for name, state in load(indices[0], seed=1)[1].items()
+                for name, state in other_states.items()
                 if state == states[0][name] != states[-1][name]
             )
-            self._recorder.write(Probe(columns, 0 < len(columns) == len(first[0]), reseeded))
+            # A dataset that picks its samples at random gives an index no meaning.
+            is_random = len(repeating_leaves(first, [other])) < len(columns)
+            if not is_random or any(map(varies, columns.values())):
+                self._recorder.write(Probe(columns, 0 < len(columns) == len(first[0]), reseeded))
 
 
 class _RecordedBatches(_RecordedMap):

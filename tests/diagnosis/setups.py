@@ -225,6 +225,9 @@ HEALTHY = {
         Rows(make=lambda id_: (id_, np.random.default_rng([rank, id_]).random(9)))
     ),
     "a seed for each sample, seeded alike": lambda rank: sharded(SeedsEachSample(0)),
+    "samples picked at random": lambda rank: DataLoader(
+        Rows(make=lambda _: random.randrange(1000)), 8
+    ),
     "local paths": lambda rank: sharded(Rows(make=lambda id_: (f"/disk{rank}/{id_}", id_))),
     "keys that are no positions": lambda rank: Loader(
         {f"chain {id_}": id_ for id_ in ALL},
@@ -317,6 +320,12 @@ FAULTY = {
     "unsharded and tiny": Fault(lambda rank: unsharded(Rows(range(6))), SAME, *use_loader()),
     "unsharded with noise": Fault(
         lambda rank: unsharded(Rows(make=noisy)), SAME, *use_loader(noisy)
+    ),
+    "samples picked at random, seeded alike": Fault(
+        lambda rank: DataLoader(Rows(make=lambda _: random.randrange(1000)), 8),
+        SAME + RANDOMNESS,
+        "ddpsync.Loader seeds the global generators",
+        lambda rank: keep_sampler(Rows()),
     ),
     "shard=False": Fault(lambda rank: ours(Rows(), shard=False), SAME, *use_loader()),
     "weighted draws, seeded alike": Fault(
