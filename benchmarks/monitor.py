@@ -1,6 +1,7 @@
 """Whether `Monitor` recovers injected delays and names their cures, and what it costs."""
 
 import time
+import warnings
 
 import numpy as np
 import torch
@@ -48,8 +49,11 @@ def run_scenario(process, name):
     return monitor.report().to_dict()
 
 
-def recovery_row(name):
-    summary = on_ranks(2, run_scenario, name)[0]
+def recovery_rows(process):
+    return [recovery_row(name, run_scenario(process, name)) for name in SCENARIOS]
+
+
+def recovery_row(name, summary):
     loading, compute, _ = (part[:, 1:] for part in injected(name))
     total = (loading + compute).max(axis=0).sum()
     truth = {
@@ -99,7 +103,7 @@ WAITS = {
 }
 
 
-def run_loader(process, name, kind, options):
+def run_loader(name, kind, options):
     units, epochs, *_ = WAITS[name]
     loader, model = kind(Slow(units), **options), Sleeper(1, 1)
     monitor = ddpsync.Monitor(model)
@@ -111,9 +115,9 @@ def run_loader(process, name, kind, options):
 
 def cure_rows(name):
     *_, options, cure = WAITS[name]
-    cured = on_ranks(1, run_loader, name, ddpsync.Loader, cure)[0]
+    cured = run_loader(name, ddpsync.Loader, cure)
     for kind in (ddpsync.Loader, DataLoader):
-        summary = on_ranks(1, run_loader, name, kind, options)[0]
+        summary = run_loader(name, kind, options)
         cause = max(summary["loading"], key=summary["loading"].get)
         yield {
             "set-up": name,
@@ -140,7 +144,8 @@ def overhead(process, loop):
 
 
 def main():
-    table("`Monitor` on 2 ranks: reported / injected", map(recovery_row, SCENARIOS))
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    table("`Monitor` on 2 ranks: reported / injected", on_ranks(2, recovery_rows)[0])
     table("`Monitor` on waits for data", (row for name in WAITS for row in cure_rows(name)))
     table(
         "`Monitor`: a DDP step of a one-weight model, on 1 rank",
