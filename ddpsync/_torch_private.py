@@ -48,6 +48,12 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def drop_empty_hooks(tensor: torch.Tensor) -> None:
+    """Once a tensor has had a hook, every backward pass takes the GIL for it, until this is run."""
+    if not tensor._backward_hooks:
+        tensor._backward_hooks = None
+
+
 def become_worker(number: int, count: int, base_seed: int, dataset: Any) -> None:
     """Sets this process up as `DataLoader` does a worker: signals, threads, seeds and its info."""
     torch._C._set_worker_signal_handlers()
