@@ -40,20 +40,16 @@ py::list all_gather_bytes(std::string_view data, int64_t usual_bytes, py::handle
   const Channel channel(group, device, number);
   const int64_t head_bytes = aligned(sizeof(message::Header) + usual_bytes);
   const Message ours = channel.compose({message::Kind::kValues, {}, data, {}}, head_bytes);
-  const at::Tensor rows = channel.all_gather(ours, head_bytes);
+  const Messages messages = channel.all_gather(ours, head_bytes);
   py::list received;
-  for (int64_t row = 0; row < rows.size(0); ++row)
-    received.append(py::bytes(message::View(bytes_of(rows) + row * rows.size(1)).pickle()));
+  for (int rank = 0; rank < messages.size(); ++rank)
+    received.append(py::bytes(messages[rank].pickle()));
   return received;
 }
 
 py::bytes first_ranks_bytes(std::string_view data, py::handle group, at::Device device,
                             uint64_t number) {
-  const Channel channel(group, device, number);
-  const Message message =
-      channel.rank() == 0 ? channel.send(channel.compose({message::Kind::kValues, {}, data, {}}))
-                          : channel.receive(0);
-  return message.view().pickle();
+  return Channel(group, device, number).share(data, 0);
 }
 
 }  // namespace
@@ -136,21 +132,29 @@ Message Channel::receive(int root) const {
   return message;
 }
 
-at::Tensor Channel::all_gather(const Message& message, int64_t head_bytes) const {
+std::string Channel::share(std::string_view data, int root) const {
+  const Message message =
+      rank() == root ? send(compose({message::Kind::kValues, {}, data, {}})) : receive(root);
+  return std::string(message.view().pickle());
+}
+
+Messages Channel::all_gather(const Message& message, int64_t head_bytes) const {
+  if (!group_) return {message.host.unsqueeze(0)};
   const py::gil_scoped_release unlocked;
-  at::Tensor rows = gather_rows(message.wire.slice(0, 0, head_bytes));
-  const auto row = [&](int rank) { return message::View(bytes_of(rows) + rank * rows.size(1)); };
+  const bool fits = message.wire.numel() == head_bytes;
+  Messages all{gather_rows(fits ? message.wire : message.wire.slice(0, 0, head_bytes))};
   int64_t longest = 0;
-  for (int rank = 0; rank < group_->getSize(); ++rank) {
-    require_arrival(row(rank).has_header_of(number_));
-    longest = std::max(longest, row(rank).header.bytes());
+  for (int rank = 0; rank < all.size(); ++rank) {
+    require_arrival(all[rank].has_header_of(number_));
+    longest = std::max(longest, all[rank].header.bytes());
   }
   if (longest > head_bytes) {
     const at::Tensor padding = zeros(longest - message.wire.numel());
-    rows = at::cat({rows, gather_rows(at::cat({message.wire.slice(0, head_bytes), padding}))}, 1);
+    const at::Tensor rests = gather_rows(at::cat({message.wire.slice(0, head_bytes), padding}));
+    all.rows = at::cat({all.rows, rests}, 1);
   }
-  for (int rank = 0; rank < group_->getSize(); ++rank) require_arrival(row(rank).sum() == 0);
-  return rows;
+  for (int rank = 0; rank < all.size(); ++rank) require_arrival(all[rank].sum() == 0);
+  return all;
 }
 
 // Fresh memory could hold a message that another group sent under the same number.
@@ -185,20 +189,26 @@ void Channel::broadcast(at::Tensor bytes, int root) const {
   complete([&] { return group_->broadcast(tensors, options); });
 }
 
+// On the host the views bypass the dispatcher, which would cost as much as the rest of the call.
 at::Tensor Channel::gather_rows(at::Tensor bytes) const {
-  at::Tensor rows = zeros(group_->getSize() * bytes.numel()).view({-1, bytes.numel()});
-  complete([&] {
-  // Given a list, NCCL would copy each row out of a buffer of its own. MPI takes only a list.
-#if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 213
-    if (!device_.is_cpu()) return group_->all_gather_single(rows, bytes);
-#else
-    if (!device_.is_cpu()) return group_->_allgather_base(rows, bytes);
-#endif
+  const int64_t ranks = group_->getSize(), width = bytes.numel();
+  at::Tensor all = zeros(ranks * width);
+  if (device_.is_cpu()) {
+    const Layout row{{width}, {1}, at::kByte};
     std::vector<at::Tensor> inputs{bytes};
-    std::vector<std::vector<at::Tensor>> outputs{rows.unbind()};
-    return group_->allgather(outputs, inputs);
-  });
-  return rows.cpu();
+    std::vector<std::vector<at::Tensor>> outputs(1);  // MPI takes only a list
+    for (int64_t rank = 0; rank < ranks; ++rank)
+      outputs[0].push_back(tensor_over(all.storage(), row, rank * width));
+    complete([&] { return group_->allgather(outputs, inputs); });
+    return tensor_over(all.storage(), {{ranks, width}, {width, 1}, at::kByte});
+  }
+  // Given a list, NCCL would copy each row out of a buffer of its own.
+#if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 213
+  complete([&] { return group_->all_gather_single(all, bytes); });
+#else
+  complete([&] { return group_->_allgather_base(all, bytes); });
+#endif
+  return all.cpu().view({ranks, width});
 }
 
 void bind_channel(py::module_& module) {
