@@ -32,14 +32,14 @@ endif()
 # torch's headers cost 20 s a file, so the files that include them compile as two units.
 set(core_sources csrc/core/broadcast.cpp csrc/core/channel.cpp csrc/core/cuts.cpp csrc/core/pack.cpp
                  csrc/core/tree.cpp csrc/core/trim.cpp csrc/data/payload.cpp csrc/data/records.cpp
-                 csrc/data/transport.cpp csrc/binding.cpp)
+                 csrc/data/entries.cpp csrc/data/transport.cpp csrc/binding.cpp)
 set(support_sources csrc/core/gpu.cpp csrc/core/host_memory.cpp csrc/core/random.cpp
                     csrc/core/upload.cpp)
 set_source_files_properties(${core_sources} PROPERTIES UNITY_GROUP core)
 set_source_files_properties(${support_sources} PROPERTIES UNITY_GROUP support)
 add_library(_C MODULE ${core_sources} ${support_sources}
             csrc/copy/cpu.cpp csrc/core/message.cpp csrc/core/thread_list.cpp csrc/data/arena.cpp
-            csrc/data/forks.cpp)
+            csrc/data/checksum.cpp csrc/data/forks.cpp)
 set_target_properties(_C PROPERTIES PREFIX "" UNITY_BUILD ON UNITY_BUILD_MODE GROUP
                                     SKIP_BUILD_RPATH ON)
 

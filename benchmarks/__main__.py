@@ -16,6 +16,7 @@ NAMES = [
     "monitor",
     "calls",
     "training",
+    "openfold",
     "gpu",
 ]
 

@@ -26,4 +26,5 @@ PYBIND11_MODULE(_C, module) {
   bind_payload(module);
   bind_transport(module);
   bind_records(module);
+  bind_entries(module);
 }

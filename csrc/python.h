@@ -18,6 +18,7 @@ void bind_broadcast(py::module_& module);
 void bind_payload(py::module_& module);
 void bind_transport(py::module_& module);
 void bind_records(py::module_& module);
+void bind_entries(py::module_& module);
 
 // Takes over the new reference that a CPython call returned.
 inline py::object steal(PyObject* object) {

@@ -29,7 +29,7 @@ for step, batch in enumerate(loader):
         family = [os.getpid(), *(child.pid for child in psutil.Process().children())]
         with (folder / "processes").open("a") as log:
             print(*family, file=log)
-        (folder / "cache").write_text(str(cache._folder))
+        (folder / "cache").write_text(str(cache._folder.path))
     if step == 3 and process.rank == 1 and is_first_try:
         if fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)

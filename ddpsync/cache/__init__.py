@@ -1,1 +1,1 @@
-"""`SharedCache`: its keys, its store, and the folder that a job's processes share."""
+"""`SharedCache`: its keys, its stores in memory and on disk, and what its processes share."""

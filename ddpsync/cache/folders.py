@@ -1,32 +1,30 @@
-"""A private folder that the processes of one job on one machine share, and that dies with them."""
+"""Private folders that processes on one machine share, and that go when the last has left."""
 
 import atexit
 import contextlib
 import fcntl
 import hashlib
+import io
 import multiprocessing
 import os
 import shutil
 import stat
 import tempfile
+import threading
 import uuid
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from ddpsync import _torch_private
+from ddpsync.cache.counters import Counters
 from ddpsync.core.launch import launched_world_size
 from ddpsync.errors import DdpsyncError
 
-# Each process that joins a folder holds a shared POSIX lock on its `members` file. The kernel drops
-# it when the process dies, and workers do not inherit it. So a folder on which an exclusive lock
-# can be had belongs to a dead job, and whoever comes by removes it. A worker that builds
-# a cache itself leaves a file named after its main process instead, which outlasts the epoch.
-_memberships: dict[Path, IO[bytes]] = {}
-
+_SHARED_MEMORY = Path("/dev/shm")
 _LAUNCH_VARIABLES = (
     "MASTER_ADDR",
     "MASTER_PORT",
@@ -36,35 +34,111 @@ _LAUNCH_VARIABLES = (
 )
 
 
-def join_folder(name: str, size: int) -> Path:
-    """Returns this job's folder for `name`, in memory if `size` bytes fit, else on disk."""
-    in_memory, on_disk = _roots()
-    fits = (
-        os.access(in_memory.parent, os.W_OK)
-        and 2 * size <= shutil.disk_usage(in_memory.parent).total
-    )
-    root = in_memory if fits else on_disk
-    identity = repr((_machine(), _job_token(), name))
-    folder = root / hashlib.sha256(identity.encode()).hexdigest()[:32]
-    if folder in _memberships:
-        return folder
-    _sweep()
-    with _locked(root):
-        folder.mkdir(exist_ok=True)
-        if get_worker_info() is not None:
-            main = f"main {_main_process()}"
-            _memberships[folder] = (folder / main).open("ab")
-            # A folder of that name tells the main process that it has something to clean up.
-            (root / main).mkdir(exist_ok=True)
-            (root / main / main).touch()
-        else:
-            members = _memberships[folder] = (folder / "members").open("a+b")
-            fcntl.lockf(members, fcntl.LOCK_SH)
+class LockFile(io.FileIO):
+    """Its lock lasts until it is closed or its process dies. Forked children do not share it."""
+
+    def __init__(self, path: Path) -> None:
+        with _no_fork:
+            super().__init__(path, "a")
+            _lock_files.add(self)
+
+    def try_lock(self, kind: int) -> bool:
+        try:
+            fcntl.flock(self, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+
+class Folder:
+    """A process's membership of a folder. It lasts as long as this object.
+
+    A member holds a shared lock on the file `members`. So a folder on which an exclusive lock can
+    be had is unused, and whoever comes by removes it. A worker that joins by itself also leaves a
+    file named after its main process, which keeps the folder from one epoch to the next.
+    """
+
+    def __init__(self, path: Path, members: LockFile | None) -> None:
+        self.path, self.counters = path, Counters(path / "counters")
+        if members:
+            weakref.finalize(self, _leave, members)
+
+
+_no_fork = threading.RLock()
+_changing = threading.Lock()  # held while this process joins or sweeps
+_lock_files: weakref.WeakSet[LockFile] = weakref.WeakSet()
+_folders: weakref.WeakValueDictionary[Path, Folder] = weakref.WeakValueDictionary()
+
+
+def job_folder(name: object, size: int) -> Folder:
+    """Returns this job's folder for `name`, in shared memory if `size` bytes fit there."""
+    return _join((_job_token(), name), size)
+
+
+def machine_folder(name: object) -> Folder:
+    """Returns the folder for `name` that all jobs of this user share."""
+    return _join((name,), 0)
+
+
+def _join(identity: tuple[object, ...], size: int) -> Folder:
+    name = hashlib.sha256(repr((_machine(), identity)).encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError), _changing, _locked_roots() as roots:
+        _sweep(roots)
+        # Whoever comes first chooses the place for all.
+        places = [root for root in roots if (root / name).exists()]
+        places += [root for root in roots if root.parent != _SHARED_MEMORY or _has_room(root, size)]
+        for root in places:
+            with contextlib.suppress(OSError):
+                return _enter(root / name, size)
+    return Folder(Path(os.devnull), None)  # in which nothing can be stored
+
+
+def _enter(path: Path, size: int) -> Folder:
+    path.mkdir(exist_ok=True)
+    (path / f"size {size}").touch()
+    if get_worker_info() is not None:
+        main = f"main {_main_process()}"
+        (path / main).touch()
+        # A folder of that name tells the main process that it has something to clean up.
+        (path.parent / main).mkdir(exist_ok=True)
+        (path.parent / main / main).touch()
+    return _membership(path)
+
+
+def _membership(path: Path) -> Folder:
+    if (folder := _folders.get(path)) is None:
+        members = LockFile(path / "members")
+        fcntl.flock(members, fcntl.LOCK_SH)
+        folder = _folders[path] = Folder(path, members)
     return folder
 
 
+def rejoin(path: Path) -> Folder | None:
+    """Returns `None` if the folder is gone, as it is in another job."""
+    with contextlib.suppress(OSError), _changing, _locked_roots():
+        return _membership(path)
+    return None
+
+
+def _has_room(root: Path, size: int) -> bool:
+    """Caches may fill half of what others leave free. The rest is for batches and for NCCL."""
+    room = shutil.disk_usage(root).free
+    for data in root.glob("*/*/data.mdb"):
+        with contextlib.suppress(FileNotFoundError):
+            room += 512 * data.stat().st_blocks
+    promised = sum(
+        max((int(file.name.split()[1]) for file in folder.glob("size *")), default=0)
+        for folder in root.iterdir()
+    )
+    return room > 0 and (size == 0 or 2 * (promised + size) <= room)
+
+
 def _roots() -> list[Path]:
-    return [Path(base, f"ddpsync-{os.getuid()}") for base in ("/dev/shm", tempfile.gettempdir())]
+    bases = [_SHARED_MEMORY]
+    with contextlib.suppress(OSError):  # there may be no temporary folder that can be written
+        if (temporary := Path(tempfile.gettempdir())).resolve() != _SHARED_MEMORY.resolve():
+            bases.append(temporary)
+    return [base / f"ddpsync-{os.getuid()}" for base in bases]
 
 
 def _identify(process: object) -> str | None:
@@ -101,50 +175,72 @@ def _job_token() -> str:
 
 
 @contextlib.contextmanager
-def _locked(root: Path) -> Iterator[None]:
-    root.mkdir(mode=0o700, exist_ok=True)
+def _locked_roots() -> Iterator[list[Path]]:
+    """Yields the roots that can be written. Meanwhile no other process joins or sweeps."""
+    with contextlib.ExitStack() as locks:
+        roots = []
+        for root in _roots():
+            with contextlib.suppress(OSError):
+                root.mkdir(mode=0o700, exist_ok=True)
+                _check_private(root)
+                descriptor = os.open(root, os.O_RDONLY)
+                locks.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                locks.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+                roots.append(root)
+        yield roots
+
+
+def _check_private(root: Path) -> None:
     status = root.lstat()
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
         raise DdpsyncError(
             f"{root} is not a folder private to this user, so it cannot hold a cache. Remove it."
         )
-    descriptor = os.open(root, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
 
 
-def _sweep(ending: str | None = None) -> None:
-    """Removes the folders of dead jobs. The main process `ending` counts as dead."""
-    for root in filter(Path.exists, _roots()):
-        with _locked(root):
-            # Closing a second descriptor of our own `members` would drop our lock on it.
-            for folder in set(root.iterdir()) - set(_memberships):
-                mains = {path.name.removeprefix("main ") for path in folder.glob("main *")} - {
-                    ending
-                }
-                if any(_identify(main.split()[0]) == main for main in mains):
-                    continue
-                with contextlib.suppress(OSError), (folder / "members").open("a+b") as members:
-                    fcntl.lockf(members, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(folder)
+def _sweep(roots: list[Path], ending: str | None = None) -> None:
+    """Removes the folders that nobody uses. The main process `ending` counts as dead."""
+    for folder in [folder for root in roots for folder in root.iterdir()]:
+        mains = {path.name.removeprefix("main ") for path in folder.glob("main *")} - {ending}
+        if any(_identify(main.split()[0]) == main for main in mains):
+            continue
+        with contextlib.suppress(OSError), LockFile(folder / "members") as members:
+            if members.try_lock(fcntl.LOCK_EX):
+                shutil.rmtree(folder)
+
+
+def _leave(members: LockFile) -> None:
+    if members.closed:  # as it is in a forked child
+        return
+    members.close()
+    # A garbage collection may have interrupted a join. The next sweep then removes the folder.
+    if _changing.acquire(blocking=False):
+        try:
+            with contextlib.suppress(OSError, DdpsyncError), _locked_roots() as roots:
+                _sweep(roots)
+        finally:
+            _changing.release()
 
 
 @atexit.register
-def _leave_folders() -> None:
+def _remove_folders_of_workers() -> None:
     this = _identify(os.getpid())
     with contextlib.suppress(OSError, DdpsyncError):
-        if _memberships or any((root / f"main {this}").exists() for root in _roots()):
-            _forget_memberships()
-            _sweep(ending=this)
+        if any((root / f"main {this}").exists() for root in _roots()):
+            with _changing, _locked_roots() as roots:
+                _sweep(roots, ending=this)
 
 
-def _forget_memberships() -> None:
-    while _memberships:
-        _memberships.popitem()[1].close()
+def _after_fork_in_child() -> None:
+    global _changing
+    _changing = threading.Lock()
+    _folders.clear()
+    for file in list(_lock_files):
+        file.close()
+    _no_fork.release()
 
 
-os.register_at_fork(after_in_child=_forget_memberships)
+os.register_at_fork(
+    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_after_fork_in_child
+)

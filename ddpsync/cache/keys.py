@@ -1,4 +1,4 @@
-"""The cache's keys as bytes."""
+"""The cache's keys as bytes. This is a stored format, which docs/formats.md defines."""
 
 import dataclasses
 import enum
@@ -11,24 +11,26 @@ import torch
 
 from ddpsync.errors import DdpsyncError
 
-_DIGEST_BYTES = 24
+DIGEST_BYTES = 24
 
 
 def encode_key(key: Any) -> bytes:
-    text = ascii(key if type(key) in (str, int) else _canonical(key)).encode()
-    if len(text) < _DIGEST_BYTES:
-        return text
-    return hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
+    return ascii(key if type(key) in (str, int) else _canonical(key)).encode()
+
+
+def digest(text: bytes) -> bytes:
+    return hashlib.blake2b(text, digest_size=DIGEST_BYTES).digest()
 
 
 def _canonical(key: Any) -> Any:
     """A value whose repr is the same for equal keys, in every process. Lists start with a type."""
     if isinstance(key, np.datetime64 | np.timedelta64):  # item() may make integers of them
-        return [str(key.dtype), str(key)]
+        return [key.dtype.name, key.astype(np.int64).item()]
     if isinstance(key, np.generic | torch.Tensor) and key.ndim == 0:
         key = key.item()
     if isinstance(key, enum.Enum):
-        return [type(key).__qualname__, key.name or key.value]
+        # Python's versions differ in what they call a combination of flags.
+        return [type(key).__qualname__, key.value if isinstance(key, enum.Flag) else key.name]
     if isinstance(key, os.PathLike):
         return os.fspath(key)
     if key is None or type(key) in (bool, int, float, str, bytes):
