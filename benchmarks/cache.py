@@ -1,9 +1,11 @@
-"""`SharedCache` beside a per-process `lru_cache`."""
+"""`SharedCache` beside a per-process `lru_cache`, and on disk beside pickle files."""
 
 import functools
 import itertools
 import pickle
+import random
 import tempfile
+from pathlib import Path
 
 import lmdb
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import ddpsync
-from benchmarks.tools import compared, on_ranks, race, table
+from benchmarks.tools import compared, duration, on_ranks, race, table
 from benchmarks.transport import shared_bytes
 
 MIB = 1 << 20
@@ -82,6 +84,51 @@ def hit_row(name, make, size, copy):
     return compared({"value": name}, times) | {"gain": gains}
 
 
+def make_features(key):
+    """The raw features of a chain of 191 residues with an alignment of 3,000 rows: 4.6 MB."""
+    rng = np.random.default_rng(key)
+    rows = {name: rng.integers(22, size=(3000, 191), dtype=np.int32) for name in ("msa", "gaps")}
+    return rows | {f"residues{number}": rng.random(191, np.float32) for number in range(10)}
+
+
+def make_tensor_features(key):
+    return {name: torch.from_numpy(array) for name, array in make_features(key).items()}
+
+
+def disk_times(folder, cache, make, count):
+    """Both read from the page cache. Each value is dropped when the next has arrived."""
+    for key in range(count):
+        value = cache.get((make.__name__, key), lambda key: make(key[1]))
+        (folder / f"{key}.pickle").write_bytes(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+    keys, latest = itertools.cycle(range(count)), [None]
+
+    def hit():
+        latest[0] = cache.get((make.__name__, next(keys)), None)
+
+    def unpickle():
+        with (folder / f"{next(keys)}.pickle").open("rb") as file:
+            latest[0] = pickle.load(file)
+
+    return race({"ddpsync": hit, "a pickle file": unpickle}, calls=2 * count, rounds=15)
+
+
+def disk_rows(folder):
+    cache, stored = ddpsync.SharedCache("features", 4 << 30, folder), 0
+    for entries in (10_000, 100_000):
+        for key in range(stored, entries):
+            cache.get(key, int)
+        stored, new_keys = entries, itertools.count(-entries, -1)
+        small = {
+            "a small hit": lambda n=entries: cache.get(random.randrange(n), None),
+            "a small miss": lambda keys=new_keys: cache.get(next(keys), int),
+        }
+        small = {name: duration(seconds) for name, seconds in race(small, calls=100).items()}
+        for kind, make in (("arrays", make_features), ("tensors", make_tensor_features)):
+            label = {"entries": f"{entries:,}"} | small | {"4.6 MB of": kind}
+            ours, rival = (times := disk_times(folder, cache, make, 20)).values()
+            yield compared(label, times) | {"gain": f"{rival / ours:.2f}x"}
+
+
 def main():
     growth = {
         name: sum(on_ranks(4, memory_growth, name == "ddpsync"))
@@ -101,3 +148,5 @@ def main():
         ("1 KiB array", make_array, 1024, np.copy),
     ]
     table("A hit", itertools.starmap(hit_row, values))
+    with tempfile.TemporaryDirectory() as folder:
+        table("A hit on disk", disk_rows(Path(folder)))

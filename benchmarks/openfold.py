@@ -1,4 +1,4 @@
-"""examples/openfold_loader.py beside OpenFold's own loader, on a real checkout and its test data."""
+"""The OpenFold example beside OpenFold's own loader, on a real checkout and its test data."""
 
 import hashlib
 import itertools
@@ -57,7 +57,10 @@ def lay_out(checkout, case, folder):
         for chain in ("2q2k_A", "2q2k_B"):
             shutil.copytree(tests / "alignments" / chain, alignments / chain, ignore=without_hits)
         listing = tests / "train_mmcifs_cache.json"
-        return arguments | {"train_data_dir": tests / "mmcifs", "train_mmcif_data_cache_path": listing}
+        return arguments | {
+            "train_data_dir": tests / "mmcifs",
+            "train_mmcif_data_cache_path": listing,
+        }
 
     monomer, chain = checkout / "examples/monomer", alignments / "6kwc_A"
     shutil.copytree(monomer / "alignments/6KWC_1", chain, ignore=without_hits)
@@ -102,7 +105,9 @@ def set_up(case, arguments, cache_path, **train_config):
     config.data_module.data_loaders.num_workers = 1
     config.train.update(train_config)
     multimer = "multimer" in case.preset
-    module = (data_modules.OpenFoldMultimerDataModule if multimer else data_modules.OpenFoldDataModule)(
+    module = (
+        data_modules.OpenFoldMultimerDataModule if multimer else data_modules.OpenFoldDataModule
+    )(
         config=config,
         max_template_date="2021-10-10",
         batch_seed=fair_seed(config.common.max_recycling_iters, case.our_batches),

@@ -25,7 +25,7 @@ import ddpsync
 
 
 def install(cache_path, max_bytes=2**40):
-    """Changes OpenFold's classes in this process. Returns the cache, under `cache_path/openfold`."""
+    """Changes OpenFold's classes in this process. Returns the cache in `cache_path/openfold`."""
     cache = ddpsync.SharedCache("openfold", max_bytes, path=cache_path)
     use_the_loader()
     build_only_kept_cycles()
@@ -51,7 +51,7 @@ def set_epoch(self, epoch):
 
 
 def get_loader(self, stage):
-    """OpenFold asks again in each epoch. It gets the same loader, which has already looked ahead."""
+    """OpenFold asks again in each epoch. It gets the same loader, which has looked ahead."""
     if self.batch_seed is None:
         raise ValueError("Pass --seed, which decides the chains, the counts and the noise.")
     dataset, loaders = getattr(self, f"{stage}_dataset"), vars(self).setdefault("loaders", {})
@@ -108,7 +108,9 @@ def cache_alignments(cache):
         arguments = inspect.signature(original).bind(*args, **kwargs).arguments
         folder, index = Path(arguments["alignment_dir"]), arguments.get("alignment_index")
         files = [folder / index["db"]] if index else folder.iterdir()
-        stamps = [(file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+        stamps = [
+            (file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files
+        ]
         source = (os.path.realpath(folder), stamps, index and index["files"])
         key = (original.__name__, source, arguments.get("input_sequence"))
         return cache.get(key, lambda: original(*args, **kwargs))

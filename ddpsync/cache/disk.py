@@ -126,7 +126,7 @@ class DiskStore:
         return mode
 
     def _measure_if_due(self, max_bytes: int) -> None:
-        """This machine counts what it stores, but other machines and people change the folder too."""
+        """This machine counts what it stores, but others change the folder too."""
         counters = self.folder.counters
 
         def is_due() -> bool:
