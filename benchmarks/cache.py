@@ -95,6 +95,17 @@ def make_tensor_features(key):
     return {name: torch.from_numpy(array) for name, array in make_features(key).items()}
 
 
+def make_floats(key):
+    return {name: np.sqrt(array, dtype=np.float32) for name, array in make_features(key).items()}
+
+
+DISK_VALUES = {
+    "features as arrays": make_features,
+    "features as tensors": make_tensor_features,
+    "float arrays": make_floats,
+}
+
+
 def disk_times(folder, cache, make, count):
     """Both read from the page cache. Each value is dropped when the next has arrived."""
     for key in range(count):
@@ -123,7 +134,7 @@ def disk_rows(folder):
             "a small miss": lambda keys=new_keys: cache.get(next(keys), int),
         }
         small = {name: duration(seconds) for name, seconds in race(small, calls=100).items()}
-        for kind, make in (("arrays", make_features), ("tensors", make_tensor_features)):
+        for kind, make in DISK_VALUES.items():
             label = {"entries": f"{entries:,}"} | small | {"4.6 MB of": kind}
             ours, rival = (times := disk_times(folder, cache, make, 20)).values()
             yield compared(label, times) | {"gain": f"{rival / ours:.2f}x"}

@@ -3,11 +3,14 @@
 import builtins
 import inspect
 import pickle
+import random
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ddpsync.data import seeding
+import numpy as np
+import torch
+
 from ddpsync.errors import ArgumentError
 
 T = TypeVar("T")
@@ -54,6 +57,7 @@ def _takes_key(compute: Callable[..., Any]) -> bool:
     )
 
 
-def _generator_states() -> bytes:
-    python, numpy, of_torch = seeding.get_states()
-    return pickle.dumps((python, numpy)) + of_torch.numpy().tobytes()
+def _generator_states() -> tuple[Any, ...]:
+    """In a form that compares quickly."""
+    numpy = pickle.dumps(np.random.get_state(legacy=False))
+    return random.getstate(), numpy, torch.get_rng_state().numpy().tobytes()

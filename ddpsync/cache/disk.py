@@ -65,21 +65,21 @@ class DiskStore:
     def put(self, key: bytes, payload: _C.Payload, skeleton: bytes, max_bytes: int) -> None:
         key_digest, counters = digest(key), self.folder.counters
         target = Path(self._file_of(key_digest))
-        full = OSError(f"{self._path} has no room within max_bytes={max_bytes}")
+        full = f"{self._path} has no room within max_bytes={max_bytes}"
         self._measure_if_due(max_bytes)
-        replaced = _room_of(target)
-        if counters[Count.BYTES] - replaced + payload.bytes + len(skeleton) > max_bytes:
-            raise full
+        parts = entry.encode(key_digest, payload, skeleton)
+        growth = _in_blocks(sum(map(len, parts))) - _room_of(target)
+        if counters[Count.BYTES] + growth > max_bytes:
+            raise OSError(full)
         unfinished = Path(self._entries, _UNFINISHED, uuid.uuid4().hex)
         mode = self._make_folders(unfinished.parent, target.parent)
         try:
             descriptor = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o666)
             with os.fdopen(descriptor, "wb") as file:
-                size = sum(map(file.write, entry.encode(key_digest, payload, skeleton)))
-            growth = _in_blocks(size) - replaced
+                file.writelines(parts)
             if counters.add(Count.BYTES, growth) > max_bytes:
                 counters.add(Count.BYTES, -growth)
-                raise full
+                raise OSError(full)
             unfinished.replace(target)
         except BaseException:
             unfinished.unlink(missing_ok=True)

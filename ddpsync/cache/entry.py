@@ -18,8 +18,8 @@ def encode(key_digest: bytes, payload: _C.Payload, skeleton: bytes) -> tuple[byt
     """Returns the parts of the file."""
     table, pieces = _C.write_pieces(payload)
     index = pickle.dumps((key_digest, table, skeleton), 4)
-    size = _HEADER.size + len(index) + len(pieces)
-    return _HEADER.pack(_MAGIC, size, len(index), _C.checksum(index)), index, pieces
+    size = _HEADER.size + len(index) + sum(map(len, pieces))
+    return _HEADER.pack(_MAGIC, size, len(index), _C.checksum(index)), index, *pieces
 
 
 def read(file: int, key_digest: bytes) -> Any:

@@ -135,6 +135,25 @@ def test_damage_that_file_systems_and_people_do(path, damage):
     assert cache.stats()[:3] == (3, 3, 2)
 
 
+@given(
+    st.sampled_from(
+        ["?", "i1", "u2", ">i2", "i4", ">u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16", "g"]
+    ),
+    st.sampled_from([0, 1, 255, 256, 65535, 65536, 2**32, -1]),
+    st.sampled_from([1, 33, 300_001]),
+)
+@settings(max_examples=100)
+def test_words_that_are_stored_narrow_come_back_whole(path, dtype, last, length):
+    array = np.arange(length) % 2
+    array[-1] = last
+    with np.errstate(over="ignore"):
+        array = array.astype(dtype)
+    cache = SharedCache("words", path=path)
+    for compute in (lambda: array, never):
+        value = cache.get((dtype, last, length), compute)
+        assert value.dtype == array.dtype and value.tobytes() == array.tobytes()
+
+
 class Renamed:
     pass
 
@@ -273,7 +292,7 @@ def stored_values():
     grid = torch.arange(6).view(2, 3)
     return {
         "tensors": [grid.T, grid.bfloat16(), grid.bool(), grid.cfloat(), grid[0, 1], grid[:0]],
-        ("arrays", 1): {"f": grid.numpy().T.astype(">f8"), "u": np.ones(3, np.uint8)},
+        ("arrays", 1): {"f": grid.numpy().T.astype(">f8"), "u": np.arange(3) * 300},
         (2.5, None, b"x"): [np.array([b"a", None], object), np.float32(2), 5000 * b"z"],
         Path("../é"): grid.half(),
         7: {"plain": (1, 2.0, "three")},
@@ -307,7 +326,7 @@ def test_the_checksum_is_the_documented_one(data, repeats):
 
 
 def test_an_entry_is_as_documented_and_names_no_library_code(path):
-    value = {"x": torch.ones(2, 3).bfloat16(), "y": np.arange(100_000, dtype=np.int32)}
+    value = {"x": torch.ones(2, 3).bfloat16(), "y": np.arange(50_000, dtype=np.int32)}
     SharedCache("features", path=path).get(("a", 1), lambda: value)
     digest = hashlib.blake2b(b"('a', 1)", digest_size=24)
     name = digest.hexdigest()
@@ -316,10 +335,10 @@ def test_an_entry_is_as_documented_and_names_no_library_code(path):
     index, pieces = data[32 : 32 + index_bytes], data[32 + index_bytes :]
     assert (magic, size, index_checksum) == (b"ddpsync\1", len(data), checksum(index))
     key, table, skeleton = pickle.loads(index)
-    x, y = 6 * b"\x80\x3f", value["y"].tobytes()
-    assert key == digest.digest() and pieces == x.ljust(64, b"\0") + y
+    x, y = 6 * b"\x80\x3f", value["y"].astype("<u2").tobytes()
+    assert key == digest.digest() and pieces == x + y
     assert table == [
-        ("torch", "bfloat16", [2, 3], [3, 1], 0, 12, checksum(x)),
-        ("numpy", "<i4", [100_000], [4], 64, 400_000, checksum(y)),
+        ("torch", "bfloat16", [2, 3], [3, 1], 12, 2, 2, checksum(x)),
+        ("numpy", "<i4", [50_000], [4], 200_000, 4, 2, checksum(y)),
     ]
     assert not [code for code, *_ in pickletools.genops(skeleton) if "GLOBAL" in code.name]

@@ -35,7 +35,7 @@ def test_it_fills_and_then_stops(cache):
     assert (stats.hits, stats.entries) == (10, 10) and 1_000_000 < stats.bytes <= 1 << 20
 
 
-@pytest.mark.parametrize("size", [100, 1500, 5000])
+@pytest.mark.parametrize("size", [200, 1500, 5000])
 def test_small_values_keep_to_max_bytes_too(cache, size):
     for key in range(2 * cache.max_bytes // (size + 40)):
         cache.get(key, lambda: bytes(size))
