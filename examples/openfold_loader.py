@@ -38,6 +38,10 @@ def use_the_loader():
     data_modules.OpenFoldDataset.set_epoch = set_epoch
     data_modules.OpenFoldDataModule._gen_dataloader = get_loader
 
+    @patch(data_modules.OpenFoldMultimerDataModule, "setup")
+    def _(original, self, stage=None):  # Lightning passes `stage=`, which OpenFold has misnamed
+        original(self, stage)
+
 
 def set_epoch(self, epoch):
     """Chooses the epoch's chains, by rerolling once for each epoch up to this one."""

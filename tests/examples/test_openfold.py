@@ -119,10 +119,10 @@ def test_only_the_kept_cycles_are_built(data, multimer):
 
 
 def test_each_epoch_gets_the_loader_that_has_looked_ahead(data):
-    with job(data) as module:
+    with job(data, multimer=True) as module:
         loader = module.train_dataloader()
         assert isinstance(loader, ddpsync.Loader) and module.train_dataloader() is loader
-        module.setup()
+        module.setup(stage="fit")  # as Lightning does
         assert module.train_dataloader().dataset is module.train_dataset
     with job(data, batch_seed=None) as module, pytest.raises(ValueError, match="--seed"):
         module.train_dataloader()

@@ -75,7 +75,7 @@ class OpenFoldDataModule:
         self.config, self.folder = config, folder
         self.batch_seed, self.alignment_index = batch_seed, alignment_index
 
-    def setup(self):
+    def setup(self, stage=None):
         training, self.eval_dataset = (
             self.single_dataset(self.folder, self.config, mode, self.alignment_index)
             for mode in ("train", "eval")
@@ -92,3 +92,6 @@ class OpenFoldDataModule:
 
 class OpenFoldMultimerDataModule(OpenFoldDataModule):
     single_dataset = OpenFoldSingleMultimerDataset
+
+    def setup(self, setup=None):
+        super().setup()
