@@ -138,7 +138,7 @@ def _roots() -> list[Path]:
     with contextlib.suppress(OSError):  # there may be no temporary folder that can be written
         if (temporary := Path(tempfile.gettempdir())).resolve() != _SHARED_MEMORY.resolve():
             bases.append(temporary)
-    return [base / f"ddpsync-{os.getuid()}" for base in bases]
+    return [base / f"ddpsync-caches-{os.getuid()}" for base in bases]
 
 
 def _identify(process: object) -> str | None:
