@@ -5,10 +5,12 @@ import copy
 import functools
 import importlib
 import json
+import os
 import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -128,6 +130,7 @@ def test_each_epoch_gets_the_loader_that_has_looked_ahead(data):
         module.train_dataloader()
 
 
+@mock.patch.dict(os.environ)  # Lightning removes WORLD_SIZE, which later tests need
 def fit_like_openfold(module, folder, checkpoint=None):
     """Returns the training batches of four epochs. As in OpenFold, each asks for a loader anew."""
     import lightning
