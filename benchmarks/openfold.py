@@ -133,14 +133,14 @@ def sample_digest(*setting, **train_config):
 def cpu_seconds_when_idle():
     """Of this process and its workers, once those have finished looking ahead."""
 
-    def of_workers():
-        return sum(sum(child.cpu_times()[:4]) for child in psutil.Process().children(True))
-
-    before = -1
-    while (now := of_workers()) != before:
+    workers, before = psutil.Process().children(recursive=True), -1
+    while True:
+        is_busy = any(worker.status() == psutil.STATUS_RUNNING for worker in workers)
+        now = sum(sum(worker.cpu_times()[:4]) for worker in workers)
+        if now == before and not is_busy:
+            return now + time.process_time()
         before = now
         time.sleep(0.25)
-    return now + time.process_time()
 
 
 def cpu_seconds_a_batch(case, arguments, cache_path):
