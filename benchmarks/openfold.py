@@ -22,7 +22,7 @@ import psutil
 import torch
 
 import ddpsync
-from benchmarks.tools import duration, table
+from benchmarks.tools import compared, table
 
 HOW = """
 ### OpenFold
@@ -31,6 +31,7 @@ Skipped. Install OpenFold's dependencies, and name its checkout:
 
     OPENFOLD=path/to/openfold python -m benchmarks openfold"""
 UNTIMED = 2  # batches
+BUILT = multiprocessing.RawArray("q", 2)  # the samples and cycles that any job has built
 
 
 class Case(NamedTuple):
@@ -80,12 +81,13 @@ def hit_code(hit):
 
 
 def fair_seed(most, batches):
-    """A seed whose counts have their expected mean, even if the worker is a few batches ahead."""
+    """A seed whose timed counts have at least their expected mean, and hardly more."""
+    first = UNTIMED + 2  # the worker is two batches ahead, and may end a few further ahead
     for seed in itertools.count():
         spec = ddpsync.Spec({"no_recycling_iters": ddpsync.Uniform(0, most)}, seed=seed)
-        counts = [spec.draw(UNTIMED + step)["no_recycling_iters"] for step in range(batches + 3)]
-        means = [statistics.mean(counts[ahead : ahead + batches]) for ahead in range(4)]
-        if all(0 <= mean - most / 2 <= 0.03 * most for mean in means):
+        counts = [spec.draw(first + step)["no_recycling_iters"] for step in range(batches + 4)]
+        means = [statistics.mean(counts[: batches + further]) for further in range(5)]
+        if all(0 <= mean - most / 2 <= 0.04 * most for mean in means):
             return seed
 
 
@@ -94,9 +96,15 @@ def set_up(case, arguments, cache_path, **train_config):
     from openfold.config import model_config
     from openfold.data import data_modules, feature_pipeline, mmcif_parsing
 
-    # OpenFold keeps its last 16 parses, which would hold all of our files and none of the PDB's.
     parse, build = mmcif_parsing.parse, feature_pipeline.np_example_to_features
-    feature_pipeline.np_example_to_features = lambda **given: parse.cache_clear() or build(**given)
+
+    def build_and_count(**given):
+        parse.cache_clear()  # its last 16 parses would hold all of our files and none of the PDB's
+        features = build(**given)
+        BUILT[:] = BUILT[0] + 1, BUILT[1] + features["aatype"].shape[-1]
+        return features
+
+    feature_pipeline.np_example_to_features = build_and_count
     if cache_path:
         from examples import openfold_loader
 
@@ -143,15 +151,16 @@ def cpu_seconds_when_idle():
         time.sleep(0.25)
 
 
-def cpu_seconds_a_batch(case, arguments, cache_path):
+def measure(case, arguments, cache_path):
+    """Returns the CPU seconds and the cycles of a batch. Batches that were read ahead count too."""
     batches = iter(set_up(case, arguments, cache_path).train_dataloader())
-    count = case.our_batches if cache_path else case.own_batches
-    for _ in range(UNTIMED):
-        next(batches)
-    began = cpu_seconds_when_idle()
-    for _ in range(count):
-        next(batches)
-    return (cpu_seconds_when_idle() - began) / count
+    totals = []
+    for count in (UNTIMED, case.our_batches if cache_path else case.own_batches):
+        for _ in range(count):
+            next(batches)
+        totals.append([cpu_seconds_when_idle(), *BUILT])
+    seconds, samples, cycles = np.diff(totals, axis=0)[0]
+    return seconds / samples, cycles / samples
 
 
 def in_new_job(function, *arguments, **options):
@@ -168,9 +177,9 @@ def row(checkout, case):
         assert expected == cold == warm, f"{case.name}: the example changes OpenFold's features"
         if case.has_templates:  # the choice is random, so a warm cache has met them all
             in_new_job(sample_digest, *ours, max_template_hits=20)
-        slow, fast = (in_new_job(cpu_seconds_a_batch, *each) for each in (own, ours))
-    times = {"the example": duration(fast), "OpenFold": duration(slow)}
-    return {"sample": case.name} | times | {"gain": f"{slow / fast:.1f}x"}
+        (slow, _), (fast, cycles) = (in_new_job(measure, *each) for each in (own, ours))
+    label = {"sample": case.name, "cycles kept": f"{cycles:.1f}"}
+    return compared(label, {"ddpsync": fast, "OpenFold": slow})
 
 
 def main():
