@@ -21,6 +21,7 @@ from ddpsync.errors import DdpsyncError
 
 _MILLISECONDS_BETWEEN_CHECKS = 20
 _SECONDS_TO_START = 60  # that a worker gets beyond `timeout`, if samples have clocks of their own
+_HINT = "In training on a map-style dataset, max_failures= replaces samples that fail."
 
 
 class Limits(NamedTuple):
@@ -34,6 +35,7 @@ class _Job:
     ticket: int
     task: Task
     issued: float
+    ready: float = 0.0
     result: tuple[Header, SharedBatch | None] | None = None
     # By each place at which a worker has stopped on it, what happened there.
     accidents: dict[int, str] = dataclasses.field(default_factory=dict)
@@ -51,12 +53,16 @@ class _Seat:
 
 
 class Pool:
-    def __init__(self, setup: Setup, context: Any, depth: Depth, limits: Limits) -> None:
-        self._setup, self._context, self._depth, self._limits = setup, context, depth, limits
+    def __init__(self, setup: Setup, depth: Depth, limits: Limits) -> None:
+        self._setup, self._depth, self._limits = setup, depth, limits
+        self.latest_task: Task | None = None  # that has been issued
+        # An exception from a signal handler may leave the bookkeeping half done.
+        self._is_consistent = True
         self._arena, self._process = setup.slabs.arena, os.getpid()
         self._sources: collections.deque[Iterator[Task]] = collections.deque()
         self._jobs: collections.deque[_Job] = collections.deque()  # not yet handed over
-        self._tickets = self._first_ticket = self._handed_over = self._budget = 0
+        self._tickets = self._first_ticket = self._first_batches = 0
+        self._budget = self._budgeted_depth = 0
         self._idle, self._returned_at = 0.0, time.monotonic()
         self._seats: list[_Seat] = []
         self._incoming = select.poll()
@@ -64,29 +70,34 @@ class Pool:
         # It also runs at exit, before multiprocessing would wait for the workers, and never in one.
         self.stop = Finalize(self, _stop, (self._seats, self._arena), exitpriority=10)
         for number in range(setup.workers):
-            self._seats.append(_Seat(Worker(setup, number, context), time.monotonic()))
+            self._seats.append(_Seat(Worker(setup, number), time.monotonic()))
             self._listen_to(self._seats[-1])
+
+    @property
+    def is_usable(self) -> bool:
+        """A forked child must leave its copy of a pool alone."""
+        return self._is_consistent and os.getpid() == self._process
 
     def start(self, tasks: Iterable[Task]) -> None:
         self.abandon()
         for seat in self._seats:
             if seat.has_lost_stream:
                 self._recover(seat, None)
-        self._handed_over = 0
+        self._first_batches = 0
         self._set_budget()
         self.extend(tasks)
 
     def extend(self, tasks: Iterable[Task]) -> None:
+        self._is_consistent = False
         self._sources.append(iter(tasks))
         self._issue()
+        self._is_consistent = True
 
     def abandon(self) -> None:
         """Drops all tasks. The nearest still run, or a worker's state would depend on timing."""
-        if self._jobs and os.getpid() == self._process:  # a forked child may drop its copy
-            for seat in self._seats:
-                status = seat.worker.status
-                status.skip_from = self._jobs[0].ticket + self._depth.least
-                status.skip_to, status.needed = self._tickets, self._tickets - 1
+        for seat in self._seats if self._jobs and self.is_usable else ():
+            seat.worker.status.skipped = self._jobs[0].ticket + self._depth.least
+            seat.worker.status.dropped = self._tickets
         for job in self._jobs:
             job.result = None
         self._sources.clear()
@@ -98,33 +109,47 @@ class Pool:
         """Whether the next result had arrived when the last was taken."""
         return bool(self._jobs and self._jobs[0].result)
 
-    def next(self) -> tuple[Header, SharedBatch | None]:
-        called_at, job = time.monotonic(), self._jobs[0]
+    def next(self) -> tuple[Task, Header, SharedBatch | None]:
+        if not self.is_usable:
+            raise DdpsyncError(
+                "this iterator was interrupted inside next(), or belongs to another process. Start "
+                "a new pass. To go on in mid-epoch, first load the loader's own state_dict()."
+            )
+        called_at, job, self._is_consistent = time.monotonic(), self._jobs[0], False
         self._depth.steps.append(called_at - self._returned_at)
-        self._collect(0)
-        if job.result is None:
+        self._collect()
+        while job.result is None:
             self._wait(job, called_at)
-        assert job.result is not None
         self._jobs.popleft()
         self._arena.sweep()
+        now = self._returned_at = time.monotonic()
+        if self._is_warm:
+            self._depth.received(now, self._idle_until(now), called_at, job.issued, job.ready)
+        elif not job.task.is_probe:
+            self._first_batches += 1
+            self._depth.watch_from(now, self._idle_until(now))
         self._issue()
-        self._handed_over += not job.task.is_probe
-        self._returned_at = time.monotonic()
-        if self._handed_over == len(self._seats):
-            self._depth.watch_from(self._returned_at, self._idle_until(self._returned_at))
-        return job.result
+        self._is_consistent = True
+        return job.task, *job.result
 
     # Looking ahead
+
+    @property
+    def _is_warm(self) -> bool:
+        """No depth would have brought a worker's first batch any sooner."""
+        return self._first_batches == len(self._seats)
 
     def _set_budget(self) -> None:
         depth, budget = self._depth, self._limits.budget
         if budget is None:
             budget = default_budget(self._arena.size) if depth.most > depth.least else 2**62
-        self._budget = budget
+        self._budget, self._budgeted_depth = budget, depth.batches
         self._arena.set_budget(budget)
 
     def _issue(self) -> None:
         depth, largest = self._depth, self._arena.largest_batch
+        if depth.batches != self._budgeted_depth:  # less may be free by now
+            self._set_budget()
         # The budget also holds the batch of the step, and the one before it for a moment.
         affordable = self._budget // largest - 2 if largest else 0
         window = max(min(depth.batches, affordable), depth.least)
@@ -134,29 +159,33 @@ class Pool:
                 continue
             job, seat = _Job(self._tickets, task, time.monotonic()), self._seat_of(task)
             seat.worker.send(job.ticket, task)
-            self._tickets += 1
+            self._tickets, self.latest_task = self._tickets + 1, task
             self._idle += 0 if seat.jobs else job.issued - seat.idle_since
             self._jobs.append(job)
             seat.jobs.append(job)
 
-    def _wait(self, job: _Job, began: float) -> None:
-        seat, depth = self._seat_of(job.task), self._depth
-        is_cold = self._handed_over < len(self._seats)  # no depth helps a worker's first batch
-        while job.result is None:
-            seat.worker.status.needed = job.ticket
-            self._collect(_MILLISECONDS_BETWEEN_CHECKS)
-            now, before = time.monotonic(), depth.batches
-            if not is_cold:
-                report = depth.waiting if job.result is None else depth.waited
-                report(now, self._idle_until(now), now - began, now - job.issued)
-            if depth.batches > before:
-                self._set_budget()
+    def _wait(self, job: _Job, called_at: float) -> None:
+        seat = self._seat_of(job.task)
+        seat.worker.status.needed = job.ticket
+        self._is_consistent = True
+        self._incoming.poll(_MILLISECONDS_BETWEEN_CHECKS)
+        if self._limits.timeout and not self._incoming.poll(0):
+            self._require_in_time(job, seat, time.monotonic() - called_at)
+        self._is_consistent = False
+        if seat.worker.has_ended:  # a child that it has forked may keep its connection open
+            self._drain(seat)
+        self._collect()
+        if job.result is None:
+            if self._is_warm:
+                now = time.monotonic()
+                self._depth.waiting(now, self._idle_until(now), called_at, job.issued)
             self._issue()
-            if self._limits.timeout and job.result is None:
-                self._require_in_time(job, seat, now - began)
 
     def _idle_until(self, now: float) -> float:
-        return self._idle + sum(now - seat.idle_since for seat in self._seats if not seat.jobs)
+        seats = (
+            self._seats if self._sources else []
+        )  # at an epoch's end, no depth would occupy them
+        return self._idle + sum(now - seat.idle_since for seat in seats if not seat.jobs)
 
     def _seat_of(self, task: Task) -> _Seat:
         return self._seats[task.number % len(self._seats)]
@@ -167,9 +196,8 @@ class Pool:
         self._seats_by_descriptor[seat.worker.connection.fileno()] = seat
         self._incoming.register(seat.worker.connection, select.POLLIN)
 
-    def _collect(self, milliseconds: int) -> None:
-        while events := self._incoming.poll(milliseconds):
-            milliseconds = 0
+    def _collect(self) -> None:
+        while events := self._incoming.poll(0):
             for descriptor, _ in events:
                 self._receive(self._seats_by_descriptor[descriptor])
         for seat in self._seats:
@@ -189,7 +217,14 @@ class Pool:
         batch = location and SharedBatch(self._arena, location)
         if job.ticket >= self._first_ticket:
             self._depth.loads.append(header.seconds)
+            job.ready = seat.idle_since
             self._finish(job, header, batch)
+
+    def _drain(self, seat: _Seat) -> None:
+        """Takes the last results of a worker that has ended."""
+        while not seat.is_dead and seat.worker.connection.poll():
+            self._receive(seat)
+        self._stop_listening(seat)
 
     def _stop_listening(self, seat: _Seat) -> None:
         if not seat.is_dead:
@@ -214,20 +249,18 @@ class Pool:
             sample = status.sample if status.ticket == job.ticket and status.since else NO_SAMPLE
             raise DdpsyncError(
                 f"the Loader timed out after {timeout} seconds on rank {self._setup.fetcher.rank}, "
-                f"waiting for {describe_sample(job.task, sample)}. Raise timeout=, or pass "
-                "max_failures= to have such samples replaced."
+                f"waiting for {describe_sample(job.task, sample)}. Raise timeout=. {_HINT}"
             )
 
     def _enforce_timeout(self, seat: _Seat) -> None:
         worker, timeout = seat.worker, self._limits.timeout
         since = worker.status.since
-        if not since or time.monotonic() - since <= timeout:
+        samples = len(seat.jobs[0].task.indices or ()) if worker.status.sample == ALL_SAMPLES else 1
+        if not since or time.monotonic() - since <= timeout * samples:
             return
         worker.ask_for_stack()
         worker.end(patience=0)
-        while not seat.is_dead and worker.connection.poll():
-            self._receive(seat)
-        self._stop_listening(seat)
+        self._drain(seat)
         has_moved_on = worker.status.since != since
         self._recover(seat, None if has_moved_on else f"exceeded timeout={timeout}", is_late=True)
 
@@ -250,7 +283,7 @@ class Pool:
                 return
             self._blame(job, sample, what, old.stack(), is_late)
         self._arena.reclaim(old.pid)
-        seat.worker = Worker(self._setup, number, self._context)
+        seat.worker = Worker(self._setup, number)
         seat.is_dead = seat.has_lost_stream = False
         old.close()
         self._listen_to(seat)
@@ -263,7 +296,7 @@ class Pool:
     def _blame(self, job: _Job, sample: int, what: str, stack: str, is_late: bool) -> None:
         spares, is_second_time = job.task.spares, sample in job.accidents
         if spares is None:
-            self._fail(job, f"{what}. In training, max_failures= replaces such samples.\n{stack}")
+            self._fail(job, f"{what}. {_HINT}\n{stack}")
             return
         job.accidents[sample] = f"{stack}{what}\n"
         if sample == ALL_SAMPLES:
@@ -271,7 +304,7 @@ class Pool:
         elif sample >= 0 and (is_late or is_second_time):
             job.task = job.task._replace(spares=spares._replace(bad=(*spares.bad, sample)))
         is_hopeless = sum(at >= 0 for at in job.accidents) > self._limits.max_failures
-        if is_hopeless or (sample == NO_SAMPLE and is_second_time):
+        if is_hopeless or (sample < 0 and is_second_time):
             self._fail(job, f"{what}, and so did the worker before it.\n{stack}")
 
     def _fail(self, job: _Job, message: str) -> None:

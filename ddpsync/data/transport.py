@@ -36,7 +36,8 @@ class Slabs:
         `by_value` avoids multiprocessing's handles, which open only while their sender lives.
         """
         try:
-            return functools.partial(self._store, *serialize(batch, is_read_once=not by_value))
+            parts = serialize(batch, is_read_once=not by_value, for_gpu=self._is_pinned)
+            return functools.partial(self._store, *parts)
         except UNPICKLABLE as error:
             raise DdpsyncError(
                 f"the batch cannot leave its worker ({error}). Return only values that can be "

@@ -10,7 +10,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    Subset,
+    WeightedRandomSampler,
+)
 
 from ddpsync import ArgumentError, Loader
 from ddpsync.data.depth import Depth
@@ -28,20 +34,35 @@ from tests.helpers import (
 )
 
 
-def depth_after_wait(seconds, idle_share, prefetch_factor=None):
-    """Four workers, 0.1 s steps, and one wait that ends after ten seconds."""
-    depth = Depth(4, prefetch_factor)
-    depth.steps.extend([0.1] * 32)
-    depth.waited(now=10, idle=40 * idle_share, waited=seconds, age=0.8 + seconds)
+def depth_after(took, waited, idle_share, prefetch_factor=None):
+    """Four workers, steps of 1/8 s, and a batch that is handed over after 100 seconds."""
+    depth, ready = Depth(4, prefetch_factor), 100 + min(waited, 0)
+    depth.steps.extend([0.125] * 32)
+    depth.received(100, 400 * idle_share, 100 - max(waited, 0), ready - took, ready)
     return depth.batches
 
 
 def test_depth_grows_only_if_the_step_has_waited_while_workers_were_idle():
-    assert depth_after_wait(1.2, idle_share=0.4) == 3 * 20
-    assert depth_after_wait(1.2, idle_share=0.02) == 8
-    assert depth_after_wait(0.005, idle_share=0.9) == 8
-    assert depth_after_wait(1.2, idle_share=0.4, prefetch_factor=3) == 12
-    assert depth_after_wait(1000, idle_share=0.4) == 512
+    assert depth_after(took=2, waited=1, idle_share=0.4) == 6 * 16
+    assert depth_after(took=2, waited=1, idle_share=0.02) == 8
+    assert depth_after(took=1, waited=0.005, idle_share=0.9) == 8
+    assert depth_after(took=2, waited=1, idle_share=0.4, prefetch_factor=3) == 12
+    assert depth_after(took=90, waited=89, idle_share=0.4) == 256
+
+
+def test_a_slow_sample_counts_if_only_a_wait_for_other_ranks_has_hidden_it():
+    assert depth_after(took=2, waited=-1, idle_share=0.4) == 6 * 16
+    assert depth_after(took=0.9, waited=-1, idle_share=0.4) == 8
+
+
+def test_a_pause_does_not_count_as_idle_time_of_too_few_workers():
+    depth = Depth(4, None)
+    depth.steps.extend([0.01] * 31 + [5])
+    depth.loads.extend([0.5] * 256)
+    depth.received(now=10, idle=20, called=10, issued=4, ready=5)
+    depth.steps.append(0.01)
+    depth.received(now=10.6, idle=20, called=10.1, issued=10, ready=10.6)
+    assert depth.batches == 8
 
 
 class Stalling(Noisy):
@@ -115,6 +136,13 @@ def test_a_batch_larger_than_the_budget_arrives(device, budget):
         assert_same(list(loader), [dataset[index] for index in range(9)])
 
 
+def test_the_budget_holds_after_a_break():
+    dataset, budget = [torch.ones(1 << 18)] * 30, 4 << 20
+    loader = Loader(dataset, num_workers=4, prefetch_bytes=budget, persistent_workers=True)
+    for length in (5, 30):
+        assert all(slab_bytes() <= budget + 8192 for _ in itertools.islice(loader, length))
+
+
 def test_persistent_workers_that_wait_for_the_budget_survive_a_break():
     loader = Loader(Cycles(12), num_workers=2, prefetch_bytes=1, persistent_workers=True)
     for length in (3, 12, 2, 12):
@@ -174,7 +202,8 @@ class Rerolled(Noisy):
         self.loads = torch.zeros(100, length).share_memory_()
 
     def set_epoch(self, epoch):
-        self.epoch, self.roll = epoch, self.generator.rand()
+        if epoch != self.epoch:
+            self.epoch, self.roll = epoch, self.generator.rand()
 
     def __getitem__(self, index):
         self.loads[self.epoch, index] += 1
@@ -276,10 +305,15 @@ def test_a_resume_is_exact_while_later_epochs_are_loading(device):
     assert_same([list(resumed), list(resumed)], [list(batches), list(loader)])
 
 
-def test_a_loop_that_always_breaks_keeps_its_workers_in_the_end(caplog):
-    loader = Loader(range(9), num_workers=1, collate_fn=own_process, prefetch_next_epoch=True)
-    workers = [set(itertools.islice(loader, 3)) for _ in range(6)]
-    assert workers[3] == workers[5] and caplog.text.count("cut short") == 1
+def test_a_loop_that_always_breaks_keeps_its_workers_and_their_generators(caplog):
+    loader = Loader(Stalling(20, ahead=0), num_workers=1, prefetch_next_epoch=True)
+    draws = [batch["own"].item() for _ in range(6) for batch in itertools.islice(loader, 3)]
+    assert len(set(draws)) == 18 and caplog.text.count("cut short") == 1
+
+
+def test_a_wrapper_that_hides_set_epoch_is_refused():
+    with refused("the Subset holds a dataset that has set_epoch"):
+        list(Loader(Subset(Rerolled(4), [0, 1]), num_workers=1, prefetch_next_epoch=True))
 
 
 class SharedEpoch:
