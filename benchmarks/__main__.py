@@ -20,6 +20,7 @@ NAMES = [
     "monitor",
     "calls",
     "training",
+    "openfold",
     "gpu",
 ]
 
