@@ -17,7 +17,7 @@ from ddpsync.diagnosis.monitor import Monitor
 from ddpsync.diagnosis.report import StepReport
 from ddpsync.errors import ArgumentError, BuildError, CommunicationError, DdpsyncError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ArgumentError",
     "AuditReport",

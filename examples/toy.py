@@ -1,7 +1,5 @@
 """A small recycling model, and data with the structure of OpenFold's."""
 
-from types import SimpleNamespace
-
 import torch
 from torch import nn
 
@@ -26,59 +24,6 @@ class Proteins(torch.utils.data.Dataset):
             "batch_idx": torch.full((self.cycles,), index),
             "gt_features": {"positions": self.places[aatype]},
         }
-
-
-class OpenFoldDataset(torch.utils.data.Dataset):
-    """A stand-in with the interface of OpenFold's class. It has no chains until `reroll()`.
-
-    Each roll goes on through shuffles of the sources, so it depends on all the rolls before it.
-    """
-
-    def __init__(self, datasets, probabilities, epoch_len, generator=None, _roll_at_init=True):
-        self.datasets, self.probabilities = datasets, probabilities
-        self.epoch_len, self.generator = epoch_len, generator
-        self._unused = [[] for _ in datasets]
-        if _roll_at_init:
-            self.reroll()
-
-    def reroll(self):
-        self.datapoints = [self._pick() for _ in range(self.epoch_len)]
-
-    def _pick(self):
-        source = int(torch.tensor(self.probabilities).multinomial(1, generator=self.generator))
-        unused = self._unused[source]
-        if not unused:
-            unused += torch.randperm(len(self.datasets[source]), generator=self.generator).tolist()
-        return source, unused.pop()
-
-    def __len__(self):
-        return self.epoch_len
-
-    def __getitem__(self, index):
-        source, chain = self.datapoints[index]
-        return self.datasets[source][chain]
-
-
-class _Config(SimpleNamespace):
-    def __getitem__(self, name):
-        return getattr(self, name)
-
-
-class OpenFoldDataModule:
-    """A stand-in with the attributes that OpenFold's class has after `setup()`."""
-
-    def __init__(self, batch_seed=0, max_recycling_iters=3, uniform_recycling=True, num_workers=0):
-        self.batch_seed = batch_seed
-        self.config = _Config(
-            common=_Config(max_recycling_iters=max_recycling_iters),
-            train=_Config(uniform_recycling=uniform_recycling),
-            eval=_Config(uniform_recycling=False),
-            data_module=_Config(data_loaders=_Config(batch_size=1, num_workers=num_workers)),
-        )
-        chains = Proteins(50, residues=4, cycles=max_recycling_iters + 1)
-        generator = torch.Generator().manual_seed(batch_seed + 1)
-        self.train_dataset = OpenFoldDataset([chains], [1.0], 12, generator, _roll_at_init=False)
-        self.eval_dataset = Proteins(5, residues=4, cycles=max_recycling_iters + 1)
 
 
 class Recycler(nn.Module):

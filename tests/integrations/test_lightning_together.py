@@ -183,9 +183,7 @@ def test_all_ranks_save_and_stop_when_one_is_signalled(process, tmp_path, loop, 
     path = tmp_path / "stopped.ckpt"
 
     def train(model):
-        loader = Loader(
-            Sequences(), shuffle=True, seed=0, num_workers=1, worker_init_fn=page().ignore_sigterm
-        )
+        loader = Loader(Sequences(), shuffle=True, seed=0, num_workers=1)
         if loop == "plain":
             with contextlib.ExitStack() as undo:
                 undo.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
