@@ -12,6 +12,7 @@ NAMES = [
     "plan",
     "coverage",
     "transport",
+    "containers",
     "pace",
     "pace_model",
     "ready_made",
@@ -19,6 +20,7 @@ NAMES = [
     "monitor",
     "calls",
     "training",
+    "openfold",
     "gpu",
 ]
 

@@ -1,6 +1,7 @@
 // What the files that face Python have in common.
 #pragma once
 
+#include <pybind11/numpy.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -12,6 +13,7 @@
 namespace ddpsync {
 
 // Each area adds its own names to the module.
+void bind_tree(py::module_& module);
 void bind_trim(py::module_& module);
 void bind_channel(py::module_& module);
 void bind_broadcast(py::module_& module);
@@ -19,6 +21,7 @@ void bind_all_reduce(py::module_& module);
 void bind_payload(py::module_& module);
 void bind_transport(py::module_& module);
 void bind_records(py::module_& module);
+void bind_entries(py::module_& module);
 
 // Takes over the new reference that a CPython call returned.
 inline py::object steal(PyObject* object) {

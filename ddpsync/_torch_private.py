@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils import _pytree
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import pin_memory as _pin_memory
@@ -16,6 +17,7 @@ from torch.utils.data.datapipes import datapipe
 collate = _collate.collate
 collate_functions = _collate.default_collate_fn_map
 pin_memory = _pin_memory.pin_memory
+pytree_nodes = _pytree.SUPPORTED_NODES
 ExceptionWrapper = torch._utils.ExceptionWrapper
 
 
@@ -46,6 +48,12 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def drop_empty_hooks(tensor: torch.Tensor) -> None:
+    """Once a tensor has had a hook, every backward pass takes the GIL for it, until this is run."""
+    if not tensor._backward_hooks:
+        tensor._backward_hooks = None
+
+
 def become_worker(number: int, count: int, base_seed: int, dataset: Any) -> None:
     """Sets this process up as `DataLoader` does a worker: signals, threads, seeds and its info."""
     torch._C._set_worker_signal_handlers()
@@ -57,6 +65,17 @@ def become_worker(number: int, count: int, base_seed: int, dataset: Any) -> None
     _worker._worker_info = _worker.WorkerInfo(
         id=number, num_workers=count, seed=seed, dataset=dataset
     )
+
+
+def replace_shared_storages(allocate: Callable[[int], torch.UntypedStorage]) -> None:
+    """Has `allocate` stand in for the shared memory that collate functions ask for in a worker."""
+    original = torch.UntypedStorage._new_shared
+
+    def new_storage(size: int, *, device: Any = "cpu") -> Any:
+        is_on_host = torch.device(device).type == "cpu"
+        return allocate(size) if is_on_host else original(size, device=device)
+
+    torch.UntypedStorage._new_shared = staticmethod(new_storage)  # type: ignore[method-assign]
 
 
 def with_dataset(loader: DataLoader[Any], dataset: Any) -> DataLoader[Any]:

@@ -3,6 +3,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "core/cuts.h"
+#include "core/host_memory.h"
 #include "core/upload.h"
 #include "data/arena.h"
 #include "data/payload.h"
@@ -37,6 +38,7 @@ py::object load(Arena& arena, const Payload& payload, std::string_view skeleton,
   const int64_t middle = payload.bytes + manifest.size(), end = middle + skeleton.size();
   const auto slot = arena.claim(end, payload.untrimmed_bytes + end - payload.bytes, is_needed);
   if (!slot) return py::none();
+  size_host_reserve(payload.untrimmed_bytes);  // the next batch is collated in this one's memory
   try {
     const py::gil_scoped_release unlocked;
     std::byte* data = arena.slab(*slot)->data;

@@ -1,16 +1,30 @@
 """torch's default collation with the stacking put off, and the order that another one leaves."""
 
 import collections
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import get_worker_info
 
 from ddpsync import _C, _torch_private
+from ddpsync.core.containers import Movable, is_tensordict
 
+_STOCK = _torch_private.collate.__module__
 _SMALL_BYTES = 8192
+_LARGE_BYTES = 4 << 20  # of a batch, whose page faults then cost more than a function mode
 _LEADING = 8  # entries of a leaf, by which a row is told from the others
+
+
+def collate_in_private_memory() -> None:
+    """For a worker, where torch and PyG would collate into fresh shared memory for each tensor.
+
+    The batch is copied to a slab anyway, and memory that is reused takes no page faults.
+    """
+    _torch_private.replace_shared_storages(lambda size: _C.reusable_bytes(size).untyped_storage())
 
 
 def collate_lazily(samples: Any, stacks: list[_C.Deferred]) -> Any:
@@ -31,14 +45,34 @@ def collate_lazily(samples: Any, stacks: list[_C.Deferred]) -> Any:
         # Converting each would cost more than the copies. A borrowed storage cannot be resized.
         return torch.from_numpy(np.array(arrays)).clone()
 
-    ours = {torch.Tensor: stack_later, np.ndarray: stack_arrays}
-    # Functions that the user has registered expect real tensors from the collation of their parts.
-    is_stock = all(
-        function.__module__ == _torch_private.collate.__module__ for function in functions.values()
+    # Functions that others have registered, and an object's `to`, expect real tensors.
+    eager = {kind: _collate_now for kind, each in functions.items() if each.__module__ != _STOCK}
+    if torch.Tensor in eager or np.ndarray in eager:
+        return _torch_private.collate(samples, collate_fn_map=functions)
+    ours = {torch.Tensor: stack_later, np.ndarray: stack_arrays, Movable: _collate_now}
+    return _torch_private.collate(samples, collate_fn_map=functions | eager | ours)
+
+
+def _collate_now(samples: Any, *, collate_fn_map: Any) -> Any:
+    is_large = (
+        get_worker_info()
+        and isinstance(samples, list | tuple)
+        and is_tensordict(samples[0])
+        and len(samples) * samples[0].bytes() > _LARGE_BYTES
     )
-    return _torch_private.collate(
-        samples, collate_fn_map=functions | ours if is_stock else functions
-    )
+    with _StackingInReusedMemory() if is_large else contextlib.nullcontext():
+        return _torch_private.collate(samples, collate_fn_map=_torch_private.collate_functions)
+
+
+class _StackingInReusedMemory(TorchFunctionMode):
+    """Leaves it to tensordict what is stacked, and only gives `torch.stack` its memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.stack or kwargs or args[1:] != (0,) or not _C.defer_stack(args[0]):
+            return func(*args, **(kwargs or {}))
+        count, first = len(args[0]), args[0][0]
+        memory = _C.reusable_bytes(count * first.nbytes).untyped_storage()
+        return torch.stack(args[0], out=first.new(memory).resize_(count, *first.shape))
 
 
 def _are_small_and_alike(arrays: Sequence[Any]) -> bool:
