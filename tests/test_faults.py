@@ -55,7 +55,7 @@ def assert_each_sample_was_seen_once(folder):
     [
         ("kill", ""),
         ("stall", ""),
-        ("kill-worker", "worker (pid"),
+        ("kill-worker", "max_failures= replaces"),
         ("interrupt", "KeyboardInterrupt"),
     ],
 )

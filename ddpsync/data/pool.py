@@ -4,76 +4,44 @@ It stands in for torch's `DataLoader`, which can neither change its depth nor ou
 """
 
 import collections
-import dataclasses
 import os
 import select
 import time
 from collections.abc import Iterable, Iterator
 from multiprocessing.util import Finalize
-from typing import Any, NamedTuple
 
+from ddpsync import _C
 from ddpsync.data.depth import Depth
 from ddpsync.data.memory import default_budget
-from ddpsync.data.tasks import ALL_SAMPLES, NO_SAMPLE, Header, Task, describe_sample
+from ddpsync.data.seat import Job, Limits, Seat
+from ddpsync.data.tasks import Header, Task
 from ddpsync.data.transport import SharedBatch
-from ddpsync.data.worker import SECONDS_TO_END, Setup, Worker
+from ddpsync.data.worker import SECONDS_TO_END, Setup
 from ddpsync.errors import DdpsyncError
 
 _MILLISECONDS_BETWEEN_CHECKS = 20
 _MOST_DESCRIPTORS = 256  # that a worker keeps open for the tensors of its waiting batches
-_SECONDS_TO_START = 60  # that a worker gets beyond `timeout`, if samples have clocks of their own
-_HINT = "In training on a map-style dataset, max_failures= replaces samples that fail."
-
-
-class Limits(NamedTuple):
-    timeout: float
-    budget: int | None  # `prefetch_bytes`
-    max_failures: int
-
-
-@dataclasses.dataclass(slots=True)
-class _Job:
-    ticket: int
-    task: Task
-    issued: float
-    ready: float = 0.0
-    result: tuple[Header, SharedBatch | None] | None = None
-    # By each place at which a worker has stopped on it, what happened there.
-    accidents: dict[int, str] = dataclasses.field(default_factory=dict)
-
-
-@dataclasses.dataclass(slots=True)
-class _Seat:
-    """One worker's turn, which outlasts the process."""
-
-    worker: Worker
-    idle_since: float  # counts only while it has no jobs
-    jobs: collections.deque[_Job] = dataclasses.field(default_factory=collections.deque)
-    is_dead: bool = False
-    has_lost_stream: bool = False
 
 
 class Pool:
     def __init__(self, setup: Setup, depth: Depth, limits: Limits) -> None:
-        self._setup, self._depth, self._limits = setup, depth, limits
+        self._depth, self._limits = depth, limits
         self.latest_task: Task | None = None  # that has been issued
         # An exception from a signal handler may leave the bookkeeping half done.
         self._is_consistent = True
         self._arena, self._process = setup.slabs.arena, os.getpid()
         self._sources: collections.deque[Iterator[Task]] = collections.deque()
-        self._jobs: collections.deque[_Job] = collections.deque()  # not yet handed over
-        self._tickets = self._first_ticket = self._first_batches = 0
+        self._jobs: collections.deque[Job] = collections.deque()  # not yet handed over
+        self._tickets = self._first_batches = 0
         self._budget = self._budgeted_depth = 0
         self._bytes_outside, self._descriptors = 0, 1  # the most that a batch has needed
         self._idle, self._returned_at = 0.0, time.monotonic()
-        self._seats: list[_Seat] = []
+        self._seats: list[Seat] = []
         self._incoming = select.poll()
-        self._seats_by_descriptor: dict[int, _Seat] = {}
         # It also runs at exit, before multiprocessing would wait for the workers, and never in one.
         self.stop = Finalize(self, _stop, (self._seats, self._arena), exitpriority=10)
         for number in range(setup.workers):
-            self._seats.append(_Seat(Worker(setup, number), time.monotonic()))
-            self._listen_to(self._seats[-1])
+            self._seats.append(Seat(setup, number, limits, self._incoming))
 
     @property
     def is_usable(self) -> bool:
@@ -83,8 +51,7 @@ class Pool:
     def start(self, tasks: Iterable[Task]) -> None:
         self.abandon()
         for seat in self._seats:
-            if seat.has_lost_stream:
-                self._recover(seat, None)
+            seat.start_pass()
         self._first_batches = 0
         self._set_budget()
         self.extend(tasks)
@@ -101,10 +68,9 @@ class Pool:
             seat.worker.status.skipped = self._jobs[0].ticket + self._depth.least
             seat.worker.status.dropped = self._tickets
         for job in self._jobs:
-            job.result = None
+            job.result, job.is_dropped = None, True
         self._sources.clear()
         self._jobs.clear()
-        self._first_ticket = self._tickets
 
     @property
     def is_ready(self) -> bool:
@@ -124,22 +90,30 @@ class Pool:
             self._wait(job, called_at)
         self._jobs.popleft()
         self._arena.sweep()
-        now = self._returned_at = time.monotonic()
-        if self._is_warm:
-            self._depth.received(now, self._idle_until(now), called_at, job.issued, job.ready)
-        elif not job.task.is_probe:
-            self._first_batches += 1
-            self._depth.watch_from(now, self._idle_until(now))
+        self._learn_from(job, *job.result, called_at)
         self._issue()
         self._is_consistent = True
         return job.task, *job.result
-
-    # Looking ahead
 
     @property
     def _is_warm(self) -> bool:
         """No depth would have brought a worker's first batch any sooner."""
         return self._first_batches == len(self._seats)
+
+    def _learn_from(
+        self, job: Job, header: Header, batch: SharedBatch | None, called_at: float
+    ) -> None:
+        depth, now = self._depth, time.monotonic()
+        self._returned_at = now
+        depth.loads.append(header.seconds)
+        if batch and (sizes := batch.shared_storages):
+            self._bytes_outside = max(self._bytes_outside, sum(sizes))
+            self._descriptors = max(self._descriptors, len(sizes))
+        if self._is_warm:
+            depth.received(now, self._idle_until(now), called_at, job.issued, job.ready)
+        elif not job.task.is_probe:
+            self._first_batches += 1
+            depth.watch_from(now, self._idle_until(now))
 
     def _set_budget(self) -> None:
         depth, budget = self._depth, self._limits.budget
@@ -160,23 +134,22 @@ class Pool:
             if (task := next(self._sources[0], None)) is None:
                 self._sources.popleft()
                 continue
-            job, seat = _Job(self._tickets, task, time.monotonic()), self._seat_of(task)
-            seat.worker.send(job.ticket, task)
+            job, seat = Job(self._tickets, task, time.monotonic()), self._seat_of(task)
             self._tickets, self.latest_task = self._tickets + 1, task
             self._idle += 0 if seat.jobs else job.issued - seat.idle_since
             self._jobs.append(job)
-            seat.jobs.append(job)
+            seat.issue(job)
 
-    def _wait(self, job: _Job, called_at: float) -> None:
+    def _wait(self, job: Job, called_at: float) -> None:
         seat = self._seat_of(job.task)
         seat.worker.status.needed = job.ticket
         self._is_consistent = True
         self._incoming.poll(_MILLISECONDS_BETWEEN_CHECKS)
         if self._limits.timeout and not self._incoming.poll(0):
-            self._require_in_time(job, seat, time.monotonic() - called_at)
+            seat.require_in_time(job, time.monotonic() - called_at)
         self._is_consistent = False
         if seat.worker.has_ended:  # a child that it has forked may keep its connection open
-            self._drain(seat)
+            seat.drain()
         self._collect()
         if job.result is None:
             if self._is_warm:
@@ -185,139 +158,24 @@ class Pool:
             self._issue()
 
     def _idle_until(self, now: float) -> float:
-        seats = (
-            self._seats if self._sources else []
-        )  # at an epoch's end, no depth would occupy them
+        # At an epoch's end, no depth would occupy them.
+        seats = self._seats if self._sources else []
         return self._idle + sum(now - seat.idle_since for seat in seats if not seat.jobs)
 
-    def _seat_of(self, task: Task) -> _Seat:
+    def _seat_of(self, task: Task) -> Seat:
         return self._seats[task.number % len(self._seats)]
 
-    # Results
-
-    def _listen_to(self, seat: _Seat) -> None:
-        self._seats_by_descriptor[seat.worker.connection.fileno()] = seat
-        self._incoming.register(seat.worker.connection, select.POLLIN)
-
     def _collect(self) -> None:
-        while events := self._incoming.poll(0):
-            for descriptor, _ in events:
-                self._receive(self._seats_by_descriptor[descriptor])
+        while events := dict(self._incoming.poll(0)):
+            for seat in self._seats:
+                if seat.descriptor in events:
+                    seat.receive()
         for seat in self._seats:
-            if not seat.jobs:
-                continue
-            seat.worker.flush()
-            if seat.is_dead:
-                self._recover(seat, seat.worker.end(patience=1))
-            elif self._limits.timeout and seat.jobs[0].task.spares:
-                self._enforce_timeout(seat)
-
-    def _receive(self, seat: _Seat) -> None:
-        if (result := seat.worker.receive()) is None:
-            self._stop_listening(seat)
-            return
-        job, (header, location, seat.idle_since) = seat.jobs.popleft(), result
-        batch = location and SharedBatch(self._arena, location)
-        if location and (sizes := location.shared_storages):
-            self._bytes_outside = max(self._bytes_outside, sum(sizes))
-            self._descriptors = max(self._descriptors, len(sizes))
-        if job.ticket >= self._first_ticket:
-            self._depth.loads.append(header.seconds)
-            job.ready = seat.idle_since
-            self._finish(job, header, batch)
-
-    def _drain(self, seat: _Seat) -> None:
-        """Takes the last results of a worker that has ended."""
-        while not seat.is_dead and seat.worker.connection.poll():
-            self._receive(seat)
-        self._stop_listening(seat)
-
-    def _stop_listening(self, seat: _Seat) -> None:
-        if not seat.is_dead:
-            seat.is_dead = True
-            self._incoming.unregister(seat.worker.connection)
-
-    def _finish(self, job: _Job, header: Header, batch: SharedBatch | None) -> None:
-        if job.accidents:
-            candidates = job.task.candidates()
-            ours = [(candidates[at], text) for at, text in job.accidents.items() if at >= 0]
-            unexplained = (None, next(iter(job.accidents.values())))
-            header.failures = (*ours, *header.failures) or (unexplained,)
-        job.result = header, batch
-
-    # Workers that die or hang. See Note [Failures] in failures.py.
-
-    def _require_in_time(self, job: _Job, seat: _Seat, waited: float) -> None:
-        timeout, status = self._limits.timeout, seat.worker.status
-        if job.task.spares and (status.since or waited < timeout + _SECONDS_TO_START):
-            return
-        if waited > timeout:
-            sample = status.sample if status.ticket == job.ticket and status.since else NO_SAMPLE
-            raise DdpsyncError(
-                f"the Loader timed out after {timeout} seconds on rank {self._setup.fetcher.rank}, "
-                f"waiting for {describe_sample(job.task, sample)}. Raise timeout=. {_HINT}"
-            )
-
-    def _enforce_timeout(self, seat: _Seat) -> None:
-        worker, timeout = seat.worker, self._limits.timeout
-        since = worker.status.since
-        samples = len(seat.jobs[0].task.indices or ()) if worker.status.sample == ALL_SAMPLES else 1
-        if not since or time.monotonic() - since <= timeout * samples:
-            return
-        worker.ask_for_stack()
-        worker.end(patience=0)
-        self._drain(seat)
-        has_moved_on = worker.status.since != since
-        self._recover(seat, None if has_moved_on else f"exceeded timeout={timeout}", is_late=True)
-
-    def _recover(self, seat: _Seat, cause: str | None, is_late: bool = False) -> None:
-        """Puts the end of a worker down to its first job, and gives the jobs to a new worker."""
-        old, number = seat.worker, self._seats.index(seat)
-        if cause and seat.jobs and (job := seat.jobs[0]).ticket >= self._first_ticket:
-            is_on_job = old.status.ticket == job.ticket and old.status.since
-            sample = old.status.sample if is_on_job else NO_SAMPLE
-            what = (
-                f"worker {number} of rank {self._setup.fetcher.rank} {cause} before it had loaded "
-                f"{describe_sample(job.task, sample)}"
-            )
-            if job.task.indices is None:  # what it had read of its stream is lost with it
-                for each in seat.jobs:
-                    self._finish(each, Header(each.task.number), None)
-                if not seat.has_lost_stream:
-                    self._fail(job, f"{what}.\n{old.stack()}")
-                seat.jobs, seat.has_lost_stream = collections.deque(), True
-                return
-            self._blame(job, sample, what, old.stack(), is_late)
-        self._arena.reclaim(old.pid)
-        seat.worker = Worker(self._setup, number)
-        seat.is_dead = seat.has_lost_stream = False
-        old.close()
-        self._listen_to(seat)
-        seat.jobs = collections.deque(
-            job for job in seat.jobs if job.ticket >= self._first_ticket and job.result is None
-        )
-        for job in seat.jobs:
-            seat.worker.send(job.ticket, job.task)
-
-    def _blame(self, job: _Job, sample: int, what: str, stack: str, is_late: bool) -> None:
-        spares, is_second_time = job.task.spares, sample in job.accidents
-        if spares is None:
-            self._fail(job, f"{what}. {_HINT}\n{stack}")
-            return
-        job.accidents[sample] = f"{stack}{what}\n"
-        if sample == ALL_SAMPLES:
-            job.task = job.task._replace(spares=spares._replace(one_by_one=True))
-        elif sample >= 0 and (is_late or is_second_time):
-            job.task = job.task._replace(spares=spares._replace(bad=(*spares.bad, sample)))
-        is_hopeless = sum(at >= 0 for at in job.accidents) > self._limits.max_failures
-        if is_hopeless or (sample < 0 and is_second_time):
-            self._fail(job, f"{what}, and so did the worker before it.\n{stack}")
-
-    def _fail(self, job: _Job, message: str) -> None:
-        self._finish(job, Header(job.task.number, error=DdpsyncError(message.strip())), None)
+            if seat.jobs:
+                seat.look_after()
 
 
-def _stop(seats: list[_Seat], arena: Any) -> None:
+def _stop(seats: list[Seat], arena: _C.Arena) -> None:
     for seat in seats:
         seat.worker.ask_to_stop()
     deadline = time.monotonic() + SECONDS_TO_END

@@ -67,6 +67,7 @@ class SharedBatch:
 
     def __init__(self, arena: _C.Arena, location: Location) -> None:
         self._at, self.has_other_tensors = location, location.has_other_tensors
+        self.shared_storages = location.shared_storages
         self.lease = arena.lease(location.slot)
 
     @property

@@ -16,7 +16,8 @@ from ddpsync import _torch_private
 from ddpsync.core.trimming import rebuild
 from ddpsync.data.depth import Depth
 from ddpsync.data.fetch import Fetcher
-from ddpsync.data.pool import Limits, Pool
+from ddpsync.data.pool import Pool
+from ddpsync.data.seat import Limits
 from ddpsync.data.tasks import Header, Task
 from ddpsync.data.transport import SharedBatch, Slabs
 from ddpsync.data.upload import Uploader
@@ -81,15 +82,9 @@ class Workers:
             self.restart()
             run = None
         if run is None:
-            routes = self._idle_routes
-            route = (
-                routes.pop()
-                if routes and routes[0].is_ours
-                else _Route(self.depth, device, self._pinning())
-            )
-            run = _Run(
-                self._pool(fetcher, route.slabs, seed), route, routes, fetcher, is_persistent
-            )
+            route = self._take_route(device)
+            pool = self._pool(fetcher, route.slabs, seed)
+            run = _Run(pool, route, self._idle_routes, fetcher, is_persistent)
         if is_persistent:
             self._persistent = run
         run.passes += 1
@@ -101,6 +96,11 @@ class Workers:
         if self._persistent:
             self._persistent.end()
         self._persistent = None
+
+    def _take_route(self, device: torch.device | None) -> "_Route":
+        if self._idle_routes and (route := self._idle_routes.pop()).is_ours:
+            return route
+        return _Route(self.depth, device, self._pinning())
 
     def _pool(self, fetcher: Fetcher, slabs: Slabs, seed: int) -> Pool:
         options, context = self.options, self.options.multiprocessing_context

@@ -183,7 +183,7 @@ def test_an_interrupt_inside_next_never_gives_another_pass_wrong_batches(monkeyp
     batches = iter(loader)
     next(batches), next(batches)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("ddpsync.data.pool.SharedBatch", interrupt)
+        patch.setattr("ddpsync.data.seat.SharedBatch", interrupt)
         list(batches)
     with refused("interrupted"):
         next(batches)
