@@ -59,7 +59,7 @@ uint64_t checksum(std::string_view data) {
 
 std::pair<std::string, std::string> type_names(const Piece& piece) {
   if (piece.kind == Piece::Kind::kBytes) return {"bytes", ""};
-  if (piece.kind == Piece::Kind::kTensor) {
+  if (piece.is_tensor()) {
     return {"torch", torch::getTHPDtype(piece.layout().dtype)->name};
   }
   py::dtype dtype(static_cast<int>(piece.type < 0 ? ~piece.type : piece.type));
