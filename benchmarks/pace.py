@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import itertools
+import multiprocessing
 import statistics
 import time
 
@@ -102,16 +103,17 @@ def seconds_a_step(batches, untimed, timed):
 
 
 def measure(process, name, runs):
-    unloaded, shares = seconds_a_step(itertools.repeat(0), 10, 40), []
+    unloaded, loaded = [], []
     for kind, size, steps, seed in runs:
         seconds = times.load_times(kind, 3 * LONG * RANKS * size, seed, batch_size=size)
         loader = CONTENDERS[name](Slow(seconds, steps * RANKS * size), size)
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
-        shares.append(unloaded / seconds_a_step(batches, UNTIMED, 5 * SHORT))
+        loaded.append(seconds_a_step(batches, UNTIMED, 5 * SHORT))
         del batches, loader
+        unloaded.append(seconds_a_step(itertools.repeat(0), 2, 20))
     if isinstance(CONTENDERS[name], Spdl):
         CONTENDERS[name].pool.shutdown()
-    return shares
+    return [statistics.median(unloaded) / each for each in loaded]
 
 
 def shown(shares):
@@ -122,8 +124,13 @@ def shown(shares):
 def rows(columns):
     """The contenders mostly sleep, so they run side by side, each on ranks of its own."""
     runs = list(itertools.chain(*columns.values()))
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        results = pool.map(lambda name: on_ranks(RANKS, measure, name, runs)[0], CONTENDERS)
+    multiprocessing.set_forkserver_preload(["benchmarks.pace"])
+
+    def run(name):
+        return on_ranks(RANKS, measure, name, runs, method="forkserver")[0]
+
+    with concurrent.futures.ThreadPoolExecutor(len(CONTENDERS)) as pool:
+        results = pool.map(run, CONTENDERS)
         for name, shares in zip(CONTENDERS, map(iter, results), strict=True):
             cells = {title: [next(shares) for _ in each] for title, each in columns.items()}
             yield {"loader": name} | {title: shown(each) for title, each in cells.items()}

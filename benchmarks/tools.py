@@ -67,9 +67,9 @@ def _run_rank(connection, function, arguments, rank, size, port):
     connection.send(function(ddpsync.init("cpu"), *arguments))
 
 
-def on_ranks(size, function, *arguments):
+def on_ranks(size, function, *arguments, method="spawn"):
     """Returns each rank's `function(process, *arguments)`, from fresh processes on gloo."""
-    context, port = multiprocessing.get_context("spawn"), free_port()
+    context, port = multiprocessing.get_context(method), free_port()
     ranks = []
     for rank in range(size):
         ours, theirs = context.Pipe()

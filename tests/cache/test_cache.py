@@ -201,7 +201,7 @@ def test_a_cache_that_was_used_before_the_other_ranks_existed(process):
         cache.get("peek", int)
     assert process.rank == 1 or cache.get("key", lambda: "shared")
     everyone(None)
-    assert cache.get("key", never) == "shared"
+    assert everyone(cache.get("key", never)) == ["shared"] * 2
 
 
 def test_threads(cache):

@@ -1,5 +1,6 @@
 """Depth, the memory budget, and loading across the end of an epoch."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -32,6 +33,12 @@ from tests.helpers import (
     slab_bytes,
     wait_until,
 )
+
+
+@pytest.fixture(autouse=True)
+def no_slabs_of_earlier_tests(request):
+    if "budget_holds" in request.node.name:
+        gc.collect()
 
 
 def depth_after(took, waited, idle_share, prefetch_factor=None):
