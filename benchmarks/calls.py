@@ -5,11 +5,14 @@ import functools
 import itertools
 import random
 import statistics
+import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from tensordict import TensorDict
 from torch.utils.data import DistributedSampler, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -113,11 +116,19 @@ def time_other_calls(process, loop):
     spec, sample = workloads.spec(21), workloads.flat(7, 50, 3)
     values = {"tree": workloads.deep(2), "stage": "finetune"}
     cache, private = ddpsync.SharedCache(loop), functools.cache(lambda key: sample)
+    numbers, floats = [3, 0.5, 7], torch.ones(100_000)
+    small, large = TensorDict(sample), TensorDict(workloads.flat(1000, 50, 3))
+    folder, protein = tempfile.TemporaryDirectory(), workloads.sample("initial_training")
+    on_disk = ddpsync.SharedCache("calls", path=folder.name)
+    torch.save(sample, Path(folder.name, "small.pt"))
+    torch.save(protein, Path(folder.name, "large.pt"))
     validation = ddpsync.Loader(range(2000), 100, training=False)
     results = torch.cat(list(validation)).half()
     rows = [torch.ones(3) for _ in results]
     samples = range(10**6)
-    ours = ddpsync.Loader(samples, 64, shuffle=True)
+    ours = ddpsync.Loader(
+        samples, 64, shuffle=True, spec=ddpsync.Spec({"coin": ddpsync.Bernoulli(0.5)})
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         theirs = StatefulDataLoader(samples, 64, sampler=DistributedSampler(samples))
@@ -133,7 +144,32 @@ def time_other_calls(process, loop):
             lambda step: ddpsync.broadcast(values),
             lambda step: dist.broadcast_object_list([values], 0),
         ),
-        "A cache hit on 7 small tensors, and `lru_cache` with copies": (
+        "`all_reduce` of 3 numbers, and `dist.all_reduce` on each": (
+            lambda step: ddpsync.all_reduce(numbers, "sum"),
+            lambda step: [dist.all_reduce(torch.tensor(each)) for each in numbers],
+        ),
+        "`all_reduce` of 100,000 floats, and `dist.all_reduce`": (
+            lambda step: ddpsync.all_reduce(floats, "sum"),
+            lambda step: dist.all_reduce(floats.clone()),
+        ),
+        "`current_properties`": (lambda step: ddpsync.current_properties(),),
+        "`trim` of a `TensorDict` of 7 tensors, and its `apply`": (
+            lambda step: ddpsync.trim(small, 2),
+            lambda step: small.apply(lambda leaf: leaf[..., :2]),
+        ),
+        "The same with 1,000 tensors": (
+            lambda step: ddpsync.trim(large, 2),
+            lambda step: large.apply(lambda leaf: leaf[..., :2]),
+        ),
+        "A hit on disk on 7 small tensors, and `torch.load`": (
+            lambda step: on_disk.get("small", lambda: sample),
+            lambda step: torch.load(Path(folder.name, "small.pt")),
+        ),
+        "The same for 55 MB": (
+            lambda step: on_disk.get("large", lambda: protein),
+            lambda step: torch.load(Path(folder.name, "large.pt")),
+        ),
+        "A hit in memory on 7 small tensors, and `lru_cache` with copies": (
             lambda step: cache.get(step % WARMUP, lambda: sample),
             lambda step: clone_sample(private(step % WARMUP)),
         ),
@@ -154,7 +190,8 @@ def time_other_calls(process, loop):
             lambda step: theirs.state_dict(),
         ),
     }
-    times = in_steps(loop, both_sides(pairs), 100)
+    times = in_steps(loop, both_sides(pairs), 60)
+    folder.cleanup()
 
     monitor = ddpsync.Monitor(model := Probe())
     seconds_a_step(loop, monitor.watch(range(2050)), model)
@@ -164,7 +201,16 @@ def time_other_calls(process, loop):
         "`audit` of 64 batches of 64": (lambda step: ddpsync.audit(audited),),
         "`report` on 2,048 steps": (lambda step: monitor.report().to_dict(),),
     }
-    return times | in_steps(loop, both_sides(pairs), 9)
+    kept = {"prefetch_next_epoch": True, "max_failures": 9, "timeout": 60, "shard": "contiguous"}
+    for name, each in {"small": sample, "55 MB": protein}.items():
+        data = Repeating([each], length=2 * (WARMUP + (200 if each is sample else 20)))
+        loaders = (
+            ddpsync.Loader(data, num_workers=1, **kept),
+            OpenFoldStyle(data, lambda batch: batch),
+        )
+        call = f"A step on {name} batches with the `Loader`'s options, and `DataLoader`"
+        times |= {(call, side): seconds_a_step(loop, loaders[side]) for side in (0, 1)}
+    return times | in_steps(loop, both_sides(pairs), 3)
 
 
 def other_rows():

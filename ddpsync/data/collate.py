@@ -12,9 +12,10 @@ from torch.utils.data import get_worker_info
 
 from ddpsync import _C, _torch_private
 from ddpsync.core.containers import Movable, is_tensordict
+from ddpsync.errors import DdpsyncError
 
 _STOCK = _torch_private.collate.__module__
-_SMALL_BYTES = 8192
+_SMALL_BYTES, _SMALL_BATCH_BYTES = 8192, 1 << 17
 _LARGE_BYTES = 4 << 20  # of a batch, whose page faults then cost more than a function mode
 _LEADING = 8  # entries of a leaf, by which a row is told from the others
 
@@ -25,6 +26,20 @@ def collate_in_private_memory() -> None:
     The batch is copied to a slab anyway, and memory that is reused takes no page faults.
     """
     _torch_private.replace_shared_storages(lambda size: _C.reusable_bytes(size).untyped_storage())
+
+
+def gains_from_lazy_collation(samples: Any) -> bool:
+    """Even if nothing is trimmed or moved: large batches get reused memory, and arrays one copy."""
+    if not isinstance(samples, list):
+        return True
+    try:
+        leaves = [leaf for _, leaf in _C.named_leaves(samples[0])]
+    except DdpsyncError:
+        return False
+    size = sum(leaf.numel() * leaf.element_size() for leaf in leaves if torch.is_tensor(leaf))
+    return size * len(samples) > _SMALL_BATCH_BYTES or any(
+        type(each) is np.ndarray for each in leaves
+    )
 
 
 def collate_lazily(samples: Any, stacks: list[_C.Deferred]) -> Any:

@@ -24,7 +24,7 @@ from ddpsync.core.seeds import derive_seed
 from ddpsync.core.spec import Spec
 from ddpsync.core.trimming import apply_properties, rebuild
 from ddpsync.data import seeding
-from ddpsync.data.collate import collate_lazily, row_order
+from ddpsync.data.collate import collate_lazily, gains_from_lazy_collation, row_order
 from ddpsync.data.data_check import FIRST_SAMPLES, summarize
 from ddpsync.data.epochs import EpochReceiver
 from ddpsync.data.fingerprint import digest, readable_arrays
@@ -57,6 +57,7 @@ class Fetcher:
         self._worker_seeds: seeding.Triple = (0, 0, 0)
         self._seed_of_init = 0
         self._worker: int | None = None
+        self._collates_lazily: bool | None = None
         self._error_of_init: Any = None
 
     @functools.cached_property
@@ -190,6 +191,11 @@ class Fetcher:
         in_worker = self._worker is not None
         stacks: list[_C.Deferred] = []
         is_stacked = self.is_batched and self.collate_fn is default_collate
+        if is_stacked and self._collates_lazily is None:  # the first batch stands for the pass
+            copies_anyway = in_worker or trims or self.device
+            self._collates_lazily = bool(copies_anyway) or gains_from_lazy_collation(samples)
+        if is_stacked and not self._collates_lazily:
+            return default_collate(samples)
         if is_stacked:
             batch = collate_lazily(samples, stacks)
         elif self.tracks_rows and header.size > 1 and isinstance(samples, list):

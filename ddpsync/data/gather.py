@@ -1,6 +1,7 @@
 """Puts the ranks' per-sample results back in the sampler's order."""
 
 import array
+import functools
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,11 @@ class SampleOrder:
 
     def add(self, place: int, size: int, real: int, rows: list[int] | None) -> None:
         positions = rows or range(size)
-        self._places.extend(place if position < real else -1 for position in positions)
-        self._positions.extend(positions)
+        if real == size:
+            self._places.extend(array.array("q", [place]) * len(positions))
+        else:
+            self._places.extend(place if position < real else -1 for position in positions)
+        self._positions.extend(rows or _counting(size))
         self._batches += 1
 
     def gather(self, values: Any, ranks: Ranks) -> Any:
@@ -76,6 +80,11 @@ class SampleOrder:
         if is_tensordict(values):
             return rebuild(values.detach(), torch.device("cpu"))
         return values if has_dims else rebuild(list(values), torch.device("cpu"))
+
+
+@functools.lru_cache(maxsize=4)
+def _counting(size: int) -> "array.array[int]":
+    return array.array("q", range(size))
 
 
 def _kind(part: Any) -> str:
