@@ -17,7 +17,7 @@ from benchmarks.load_times import STEP, WORKERS
 from benchmarks.tools import on_ranks, table
 
 RANKS, SHORT, LONG = 8, 80, 800
-UNTIMED = 2 * SHORT
+UNTIMED, TIMED = 2 * SHORT, 4 * SHORT
 
 
 class Slow:
@@ -108,7 +108,7 @@ def measure(process, name, runs):
         seconds = times.load_times(kind, 3 * LONG * RANKS * size, seed, batch_size=size)
         loader = CONTENDERS[name](Slow(seconds, steps * RANKS * size), size)
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
-        loaded.append(seconds_a_step(batches, UNTIMED, 5 * SHORT))
+        loaded.append(seconds_a_step(batches, UNTIMED, TIMED))
         del batches, loader
         unloaded.append(seconds_a_step(itertools.repeat(0), 2, 20))
     if isinstance(CONTENDERS[name], Spdl):
@@ -122,14 +122,14 @@ def shown(shares):
 
 
 def rows(columns):
-    """The contenders mostly sleep, so they run side by side, each on ranks of its own."""
+    """The contenders mostly sleep, so four run side by side, each on ranks of its own."""
     runs = list(itertools.chain(*columns.values()))
     multiprocessing.set_forkserver_preload(["benchmarks.pace"])
 
     def run(name):
         return on_ranks(RANKS, measure, name, runs, method="forkserver")[0]
 
-    with concurrent.futures.ThreadPoolExecutor(len(CONTENDERS)) as pool:
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = pool.map(run, CONTENDERS)
         for name, shares in zip(CONTENDERS, map(iter, results), strict=True):
             cells = {title: [next(shares) for _ in each] for title, each in columns.items()}
