@@ -48,7 +48,7 @@ class Rank:
         depth.loads.append(load)
         self.jobs.popleft()
         if is_warm:
-            depth.received(now, self.idle(now), called, issued, ready)
+            depth.received(now, self.idle(now), called, issued, ready, load)
         else:
             depth.watch_from(now, self.idle(now))
         self.handed_over += 1

@@ -110,9 +110,8 @@ class Pass(Iterator[Any]):
                 batch, properties = self._sync(batch, step, header)
         finally:
             self.received_at = time.monotonic()
-            info = BatchInfo(
-                number, size, real, indices, header.seconds, self.received_at, properties
-            )
+            seconds = header.seconds + header.seconds_storing
+            info = BatchInfo(number, size, real, indices, seconds, self.received_at, properties)
             history.latest.append(info)
             self._latest.append(info)
         if header.error:

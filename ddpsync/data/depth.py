@@ -43,13 +43,17 @@ class Depth:
         if not self._follows_pause():
             self._consider(now, idle, now - called, now - issued)
 
-    def received(self, now: float, idle: float, called: float, issued: float, ready: float) -> None:
+    def received(
+        self, now: float, idle: float, called: float, issued: float, ready: float, load: float
+    ) -> None:
+        """Only `load`, the time in the dataset, counts. New slabs are slow, and depth adds more."""
         if self._follows_pause():
             self.watch_from(now, idle)
         late, took = ready - called, ready - max(issued, self._since)
         if late <= 0 and took > _LEAST_LOSS:
             # It may be in time only because the step has waited for another rank's slow sample.
             late = took - self.batches * self._pace()
+        late = min(late, load)
         self._consider(now, idle, late, ready - issued)
         if self._has_grown:
             self.watch_from(now, idle)

@@ -29,7 +29,7 @@ from ddpsync.data.data_check import FIRST_SAMPLES, summarize
 from ddpsync.data.epochs import EpochReceiver
 from ddpsync.data.fingerprint import digest, readable_arrays
 from ddpsync.data.samples import SampleReader
-from ddpsync.data.tasks import Header, Status, StreamStart, Task, describe_sample
+from ddpsync.data.tasks import NO_SAMPLE, Header, Status, StreamStart, Task, describe_sample
 from ddpsync.errors import DdpsyncError
 
 
@@ -107,6 +107,7 @@ class Fetcher:
     def as_result(self, error: Exception, task: Task) -> Any:
         """The error that is being handled, with its sample and rank, in a form that can travel."""
         what = describe_sample(task, self._samples.status.sample)
+        self._samples.mark(NO_SAMPLE)
         where = f"on rank {self.rank}, while loading {what}"
         if isinstance(error, StopIteration):
             return DdpsyncError(

@@ -95,7 +95,8 @@ class Loader(Generic[Sample]):
             of the free memory, divided among this machine's ranks.
         prefetch_next_epoch: Whether to keep the workers and have them load across the end of an
             epoch. It declares that the dataset changes only through its `set_epoch`.
-        group: The data-parallel ranks. The default is all of them.
+        group: The data-parallel ranks, as a process group or a one-dimensional `DeviceMesh`. The
+            default is all of them.
 
     >>> [batch.tolist() for batch in Loader(range(5), batch_size=2)]
     [[0, 1], [2, 3], [4]]

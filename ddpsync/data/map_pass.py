@@ -36,16 +36,12 @@ class MapPass(Pass):
             return progress
         context, ranks = self._context, self._ranks
         progress, self._is_seeded = planner.plan_epoch(context, progress, seeds, ranks, is_nested)
-        self._progress, self._seeds = (
-            progress._replace(dataset_length=context.shared_length()),
-            seeds,
-        )
+        self._progress = progress._replace(dataset_length=context.shared_length())
+        self._seeds, history = seeds, context.history
         self._tasks = planner.tasks_of(context, progress, ranks.rank)
         self.length = self._tasks.numbers.stop
-        if not is_nested and (
-            progress.done == 0 or context.history.failures.epoch != progress.epoch
-        ):
-            context.history.failures = FailureLog(progress.epoch)
+        if not is_nested and (progress.done == 0 or history.failures.epoch != progress.epoch):
+            history.failures = FailureLog(progress.epoch)
         probed = self._indices_to_probe()
         self._open(probed, is_nested)
         if probed:

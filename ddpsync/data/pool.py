@@ -105,12 +105,14 @@ class Pool:
     ) -> None:
         depth, now = self._depth, time.monotonic()
         self._returned_at = now
-        depth.loads.append(header.seconds)
+        depth.loads.append(header.seconds + header.seconds_storing)
         if batch and (sizes := batch.shared_storages):
             self._bytes_outside = max(self._bytes_outside, sum(sizes))
             self._descriptors = max(self._descriptors, len(sizes))
         if self._is_warm:
-            depth.received(now, self._idle_until(now), called_at, job.issued, job.ready)
+            depth.received(
+                now, self._idle_until(now), called_at, job.issued, job.ready, header.seconds
+            )
         elif not job.task.is_probe:
             self._first_batches += 1
             depth.watch_from(now, self._idle_until(now))
@@ -152,7 +154,7 @@ class Pool:
             seat.drain()
         self._collect()
         if job.result is None:
-            if self._is_warm:
+            if self._is_warm and seat.worker.status.since:  # it is loading, and not storing
                 now = time.monotonic()
                 self._depth.waiting(now, self._idle_until(now), called_at, job.issued)
             self._issue()

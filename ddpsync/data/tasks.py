@@ -60,7 +60,8 @@ class Header:
     rows: list[int] | None = None  # which sample each row holds, if collate_fn has moved them
     worker: int = 0
     samples: Any = None  # a probe's summary, or the digests of a stream's first samples
-    seconds: float = 0.0
+    seconds: float = 0.0  # to build the batch
+    seconds_storing: float = 0.0  # to write it to a slab, without waiting for the budget
     failures: tuple[tuple[Any, str], ...] = ()  # an index and a traceback each
     indices: list[Any] | None = None  # if some have been replaced
 

@@ -166,11 +166,16 @@ def _load(setup: Setup, task: Task, status: Status) -> tuple[Header, Location | 
     if header.error or not header.size or task.is_probe:
         return header, None
     try:
-        store = setup.slabs.prepare(batch, by_value=task.spares is not None)
+        began, store = (
+            time.monotonic(),
+            setup.slabs.prepare(batch, by_value=task.spares is not None),
+        )
         while ticket >= status.dropped and not (location := store(ticket <= status.needed)):
             time.sleep(_SECONDS_BETWEEN_CLAIMS)
+            began = time.monotonic()
+        header.seconds_storing = time.monotonic() - began
     except Exception as error:
-        header.error = setup.fetcher.as_result(error, task)
+        header.error, status.since = setup.fetcher.as_result(error, task), 0
     return header, location
 
 

@@ -41,11 +41,11 @@ def no_slabs_of_earlier_tests(request):
         gc.collect()
 
 
-def depth_after(took, waited, idle_share, prefetch_factor=None):
+def depth_after(took, waited, idle_share, prefetch_factor=None, load=1000):
     """Four workers, steps of 1/8 s, and a batch that is handed over after 100 seconds."""
     depth, ready = Depth(4, prefetch_factor), 100 + min(waited, 0)
     depth.steps.extend([0.125] * 32)
-    depth.received(100, 400 * idle_share, 100 - max(waited, 0), ready - took, ready)
+    depth.received(100, 400 * idle_share, 100 - max(waited, 0), ready - took, ready, load)
     return depth.batches
 
 
@@ -62,13 +62,17 @@ def test_a_slow_sample_counts_if_only_a_wait_for_other_ranks_has_hidden_it():
     assert depth_after(took=0.9, waited=-1, idle_share=0.4) == 8
 
 
+def test_a_wait_for_fresh_shared_memory_does_not_ask_for_more_of_it():
+    assert depth_after(took=2, waited=1, idle_share=0.4, load=0.001) == 8
+
+
 def test_a_pause_does_not_count_as_idle_time_of_too_few_workers():
     depth = Depth(4, None)
     depth.steps.extend([0.01] * 31 + [5])
     depth.loads.extend([0.5] * 256)
-    depth.received(now=10, idle=20, called=10, issued=4, ready=5)
+    depth.received(now=10, idle=20, called=10, issued=4, ready=5, load=0.5)
     depth.steps.append(0.01)
-    depth.received(now=10.6, idle=20, called=10.1, issued=10, ready=10.6)
+    depth.received(now=10.6, idle=20, called=10.1, issued=10, ready=10.6, load=0.5)
     assert depth.batches == 8
 
 
